@@ -1,0 +1,5 @@
+//! Bytes to Arrow: decoders, type inference and lossless schema evolution.
+
+mod records;
+
+pub use records::Records;

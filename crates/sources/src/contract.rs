@@ -1,0 +1,60 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+
+use crate::{DeadLetter, Delivery, Feed, SourceState};
+
+/// An outside system that fills tables.
+#[async_trait]
+pub trait Source: Send + Sync {
+    /// Tests each prerequisite and changes nothing.
+    async fn check(&self, start: &Start) -> Vec<Problem>;
+
+    /// Reads from the stored position until the future is dropped or, with [`Start::once`], to
+    /// the source's present end. After an error the loop discards what was left open and calls
+    /// this again with the state that was committed.
+    async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError>;
+
+    /// Decodes rejected records again under today's settings. What still fails comes back as
+    /// dead letters. The source is not running meanwhile.
+    async fn replay(&self, _start: &Start, _letters: Vec<DeadLetter>) -> anyhow::Result<Delivery> {
+        anyhow::bail!("this source cannot replay dead letters; resync the table instead")
+    }
+}
+
+/// What the lake knows of a source when it starts.
+#[derive(Clone, Debug, Default)]
+pub struct Start {
+    /// Differs between a lake and its adopted copy.
+    pub lake_id: String,
+    pub state: SourceState,
+    /// The source's existing tables by full name, without `_ingested_at`.
+    pub schemas: BTreeMap<String, SchemaRef>,
+    /// Tables that a person asked to have read again from the beginning. The request is met once
+    /// an [`crate::Action::EndReplace`] for the table commits.
+    pub resync: BTreeSet<String>,
+    pub once: bool,
+    /// The size of Arrow data at which a delivery should be cut.
+    pub delivery_bytes: usize,
+}
+
+/// A prerequisite that does not hold.
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub message: String,
+    /// The statement or step that mends it.
+    pub hint: Option<String>,
+    /// The source can run all the same.
+    pub warning: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    /// May pass by itself, so the loop tries again with back-off.
+    #[error("{0:#}")]
+    Retry(#[from] anyhow::Error),
+    /// Going on would lose or corrupt data.
+    #[error("{message}\nhint: {hint}")]
+    NeedsPerson { message: String, hint: String },
+}

@@ -1,0 +1,111 @@
+use std::collections::BTreeMap;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
+use lakefeed_formats::Records;
+use serde_json::Value;
+
+/// A source's position and whatever else it must remember. It commits with the data.
+pub type SourceState = BTreeMap<String, Value>;
+
+/// What a source hands to the loop at once.
+#[derive(Debug, Default)]
+pub struct Delivery {
+    /// Applied in order.
+    pub changes: Vec<Change>,
+    pub dead_letters: Vec<DeadLetter>,
+    /// `None` in the middle of a transaction or copy: the delivery is staged, and becomes
+    /// visible with the next one of its lane that has a checkpoint.
+    pub checkpoint: Option<Checkpoint>,
+}
+
+/// A transaction boundary.
+#[derive(Clone, Debug, Default)]
+pub struct Checkpoint {
+    /// Entries of the source's state to set, or with `None` to remove.
+    pub state: BTreeMap<String, Option<Value>>,
+    /// For the snapshot's `source_range`: by file, partition or log, where this delivery starts
+    /// and ends.
+    pub ranges: BTreeMap<String, (String, String)>,
+}
+
+#[derive(Debug)]
+pub struct Change {
+    /// `schema.name`
+    pub table: String,
+    pub action: Action,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    /// Creates the table, or adds and widens columns. `key` serves where the settings give none.
+    Define {
+        schema: SchemaRef,
+        key: Vec<String>,
+    },
+    /// Rows with an `origin`, such as a file, can later be replaced together.
+    Rows {
+        records: Records,
+        origin: Option<String>,
+    },
+    Truncate(Scope),
+    /// The rows from here to [`Action::EndReplace`] are the scope's whole content. Stored rows
+    /// that equal one of them stay as they are, and the others go.
+    BeginReplace(Scope),
+    EndReplace,
+    /// Gives the table exactly these columns, for a change that cannot keep the stored rows.
+    Recreate {
+        schema: SchemaRef,
+        key: Vec<String>,
+    },
+    RenameColumn {
+        from: String,
+        to: String,
+    },
+    DropColumn {
+        name: String,
+    },
+    /// Adds a column whose one-element `value` is given to every stored row.
+    AddColumnWithValue {
+        name: String,
+        value: ArrayRef,
+    },
+}
+
+/// A part of a table.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    Table,
+    Origin(String),
+    /// The rows whose text column has this value, such as one shard's.
+    Where {
+        column: String,
+        value: String,
+    },
+}
+
+/// A record that could not be read.
+#[derive(Clone, Debug)]
+pub struct DeadLetter {
+    /// Where it was bound, if that is known.
+    pub table: Option<String>,
+    /// For people: `orders.csv:17`, or `payments[3]@1200`.
+    pub position: String,
+    pub reason: String,
+    /// The field at fault, if there is one.
+    pub field: Option<String>,
+    pub raw: Bytes,
+    /// What the source needs beside `raw` to decode it again, such as a CSV header.
+    pub context: Option<String>,
+}
+
+impl Delivery {
+    pub fn bytes(&self) -> usize {
+        let rows = self.changes.iter().map(|change| match &change.action {
+            Action::Rows { records, .. } => records.rows.get_array_memory_size(),
+            _ => 0,
+        });
+        rows.chain(self.dead_letters.iter().map(|letter| letter.raw.len())).sum()
+    }
+}
