@@ -86,7 +86,7 @@ pub enum Scope {
 }
 
 /// A record that could not be read.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct DeadLetter {
     /// Where it was bound, if that is known.
     pub table: Option<String>,
@@ -98,6 +98,11 @@ pub struct DeadLetter {
     pub raw: Bytes,
     /// What the source needs beside `raw` to decode it again, such as a CSV header.
     pub context: Option<String>,
+    /// The origin its row would have had. Replacing that origin discards the letter.
+    pub origin: Option<String>,
+    /// How many of the delivery's rows for `table` came before it, so that a replay can tell
+    /// older versions of its key from newer ones.
+    pub rows_before: usize,
 }
 
 impl Delivery {
