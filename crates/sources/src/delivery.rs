@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
 use lakefeed_formats::Records;
 use serde_json::Value;
@@ -58,6 +58,12 @@ pub enum Action {
     Recreate {
         schema: SchemaRef,
         key: Vec<String>,
+    },
+    /// Casts a column to a type in which the source knows that every stored value survives,
+    /// although the old type could hold values that would not. A missing column is left alone.
+    RetypeColumn {
+        name: String,
+        to: DataType,
     },
     RenameColumn {
         from: String,
