@@ -1,1 +1,35 @@
+//! A project's settings, models and tests as validated types.
+//!
+//! Nothing here knows how those are run.
 
+mod alert;
+mod check;
+mod column_type;
+mod database;
+mod error;
+mod kafka;
+mod model;
+mod names;
+mod project;
+mod scalars;
+mod secret;
+mod settings;
+mod source;
+mod table;
+mod test_file;
+
+pub use alert::{Alert, AlertFormat};
+pub use check::{Check, OnFail, Rule};
+pub use column_type::ColumnType;
+pub use database::*;
+pub use error::{Place, ProjectError};
+pub use kafka::*;
+pub use model::{BrokenModel, Header, Interval, Model};
+pub use names::{matches_pattern, normalize_name};
+pub use project::Project;
+pub use scalars::{Hours, Period, Schedule, Share, Size};
+pub use secret::Secret;
+pub use settings::{Listen, Settings, Tls, Token, Upkeep};
+pub use source::{Decoding, FilesSource, Format, HttpSource, Registry, SourceSettings};
+pub use table::{Keep, OnSchemaChange, PartitionField, TableOptions, Transform};
+pub use test_file::{Row, TestCase};

@@ -1,0 +1,141 @@
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::scalars::{OneOrMany, one_or_many};
+use crate::{DatabaseSource, KafkaSource, Secret, Size, TableOptions, normalize_name};
+
+/// One entry under `sources:`.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum SourceSettings {
+    Files(Box<FilesSource>),
+    Http(Box<HttpSource>),
+    Kafka(Box<KafkaSource>),
+    Mysql(Box<DatabaseSource>),
+    Postgres(Box<DatabaseSource>),
+}
+
+impl SourceSettings {
+    /// The value of `type`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Files(_) => "files",
+            Self::Http(_) => "http",
+            Self::Kafka(_) => "kafka",
+            Self::Mysql(_) => "mysql",
+            Self::Postgres(_) => "postgres",
+        }
+    }
+
+    /// The schema that its tables are in.
+    pub fn schema(&self) -> &str {
+        match self {
+            Self::Files(files) => &files.schema,
+            Self::Http(http) => &http.schema,
+            Self::Kafka(kafka) => &kafka.schema,
+            Self::Mysql(database) | Self::Postgres(database) => &database.schema,
+        }
+    }
+
+    /// The full name for one of its tables. A source with a single table passes its own name.
+    pub fn table_name(&self, name: &str) -> String {
+        format!("{}.{}", self.schema(), normalize_name(name))
+    }
+
+    /// The full names of the tables that the source called `name` fills. They may hold `*`.
+    pub fn tables(&self, name: &str) -> Vec<String> {
+        match self {
+            Self::Files(_) | Self::Http(_) => vec![self.table_name(name)],
+            Self::Kafka(kafka) => kafka.table_patterns(name),
+            Self::Mysql(database) | Self::Postgres(database) => database.table_patterns(),
+        }
+    }
+
+    /// The options of one of its tables, by full name.
+    pub fn table_options(&self, table: &str) -> TableOptions {
+        match self {
+            Self::Files(files) => files.table.clone(),
+            Self::Http(http) => http.table.clone(),
+            Self::Kafka(kafka) => kafka.table_options(table),
+            Self::Mysql(database) | Self::Postgres(database) => database.table_options(table),
+        }
+    }
+}
+
+pub(crate) fn default_schema() -> String {
+    "ods".into()
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+pub struct FilesSource {
+    #[serde(default = "default_schema")]
+    pub schema: String,
+    /// A file, a folder or a glob.
+    pub path: String,
+    #[serde(flatten)]
+    pub decoding: Decoding,
+    #[serde(flatten)]
+    pub table: TableOptions,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+pub struct HttpSource {
+    #[serde(default = "default_schema")]
+    pub schema: String,
+    /// The largest request body, before and after decompression.
+    #[serde(default = "default_max_body")]
+    pub max_body: Size,
+    #[serde(flatten)]
+    pub decoding: Decoding,
+    #[serde(flatten)]
+    pub table: TableOptions,
+}
+
+fn default_max_body() -> Size {
+    Size(32_000_000)
+}
+
+/// How bytes become records.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Decoding {
+    /// By default JSON, or for files what the extension says.
+    pub format: Option<Format>,
+    /// CSV texts that mean NULL, beside the empty field.
+    #[serde(deserialize_with = "one_or_many")]
+    #[schemars(with = "OneOrMany")]
+    pub nulls: Vec<String>,
+    /// The CSV separator. By default it is detected.
+    pub delimiter: Option<char>,
+    /// With `false`, a CSV file has no header row and `columns` names its fields in order.
+    pub header: Option<bool>,
+    /// The lines above the header of a CSV file. By default they are detected.
+    pub skip_rows: Option<usize>,
+    /// The character set of a text file, such as `gbk` or `windows-1252`. By default UTF-8.
+    pub encoding: Option<String>,
+    /// A strftime pattern for dates that could be read in two ways, such as `%d/%m/%Y`.
+    pub date_format: Option<String>,
+    /// The URL of a Confluent-compatible schema registry, with `user:password@` if it needs them.
+    pub registry: Option<Registry>,
+    /// A local `.avsc` or `.proto` file.
+    pub schema_file: Option<PathBuf>,
+    /// The Protobuf message in `schema_file`. By default the first.
+    pub message: Option<String>,
+}
+
+/// A schema registry's URL, which may hold a password.
+pub type Registry = Secret;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Json,
+    Csv,
+    Parquet,
+    Avro,
+    Protobuf,
+    Debezium,
+    Canal,
+}
