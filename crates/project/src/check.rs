@@ -81,7 +81,7 @@ impl Rule {
 /// One rule, with the keys that go with it.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-#[schemars(rename = "WrittenCheck")]
+#[schemars(rename = "WrittenCheck", extend("format" = "check"))]
 struct Written {
     not_null: Option<OneOrMany>,
     unique: Option<OneOrMany>,
