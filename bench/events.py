@@ -96,7 +96,7 @@ def duckdb_job(data: Path, folder: Path) -> tuple[float, int]:
         "set preserve_insertion_order = false; create schema ods; create schema dwd; create schema dws"
     )
     started = time.perf_counter()
-    # Deleting the few repeats is much faster than DISTINCT ON over whole rows.
+    # Deleting the few repeats measured faster than DISTINCT ON, QUALIFY or a semi join.
     db.execute(f"""
         create table ods.products as from '{data}/products.csv';
         create table ods.events as from read_json('{data}/events-*.jsonl', columns = {EVENT_COLUMNS});

@@ -43,6 +43,9 @@ CHECKSUM = """
         sum(cast(largest * 100 as bigint) * char_length(region)) as largest
     from {}"""
 
+# These measured faster than two phases, larger mini-batches or none.
+FLINK_SETTINGS = {"table.optimizer.agg-phase-strategy": "ONE_PHASE", "table.exec.mini-batch.size": "5000"}
+
 
 def generate(orders: int, folder: Path) -> None:
     """Four orders in ten are updated some time after they are placed, and one of those four is deleted."""
@@ -126,7 +129,8 @@ def flink(data: Path, folder: Path) -> Result:
         for table, columns in COLUMNS.items()
     ]
     checksum = CHECKSUM.format(f"({SPENDING.format(schema='')})")
-    run = run_flink(folder, [*sources, f"create table checksums with ('connector' = 'print') as {checksum}"])
+    job = f"create table checksums with ('connector' = 'print') as {checksum}"
+    run = run_flink(folder, [*sources, job], FLINK_SETTINGS)
     last = re.findall(r"\+[IU](\[.*\])", run.stdout)[-1]
     return Result(run.seconds, run.peak_bytes, json.loads(last))
 
