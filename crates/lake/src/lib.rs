@@ -1,1 +1,49 @@
+//! The lake: a log of snapshots, the tables they describe, and their Iceberg form.
+//!
+//! A [`Table`] is an immutable set of row ids whose rows lie in Parquet files or in the tail. A
+//! [`Draft`] changes one, and [`Writer::commit`] makes any number of drafts and state changes
+//! durable as one log object. [`Writer::flush`] moves the tail to Parquet and publishes Iceberg
+//! metadata. Every call blocks, and may be made from any thread.
 
+mod clock;
+mod conform;
+mod data_file;
+mod disk;
+mod draft;
+mod encode;
+mod flush;
+mod iceberg;
+mod ids;
+mod index;
+mod keys;
+mod lake;
+mod layout;
+mod log;
+mod positions;
+mod replace;
+mod scalar;
+mod scan;
+mod scratch;
+mod shape;
+mod snapshot;
+mod storage;
+mod table;
+mod take;
+mod write;
+mod writer;
+
+pub use clock::{Clock, ManualClock, SystemClock};
+pub use conform::{conform, conform_batch, storable_type};
+pub use data_file::FileInfo;
+pub use draft::Draft;
+pub use ids::IdSet;
+pub use keys::{Matches, hash_keys, keys_comparator};
+pub use lake::{Lake, LakeError, LakeOptions};
+pub use layout::{Layout, Partition, Transform};
+pub use log::{Record, RecordKind, TableSummary};
+pub use replace::Replacement;
+pub use scan::{Batches, ColumnStatistics, Part};
+pub use snapshot::{Snapshot, StateChange, StateMap};
+pub use storage::Location;
+pub use table::{Changes, ROW_ID, Table};
+pub use writer::{Commit, Writer};

@@ -1,0 +1,91 @@
+//! Arrow to Parquet, with the columns of all row groups encoded in parallel.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use bytes::Bytes;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowWriterOptions, compute_leaves};
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::metadata::ParquetMetaData;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use rayon::prelude::*;
+
+use crate::keys::hash_keys;
+
+const SAMPLE_ROWS: usize = 1024;
+
+/// `schema` carries the field ids, `leaves` is each field's number of Parquet columns, and each
+/// group is a list of batches.
+pub(crate) fn encode(
+    schema: &SchemaRef,
+    leaves: &[usize],
+    groups: &[Vec<RecordBatch>],
+) -> Result<(Bytes, ParquetMetaData)> {
+    let options = ArrowWriterOptions::new()
+        .with_properties(properties(schema, &groups[0])?)
+        .with_skip_arrow_metadata(true);
+    let (mut file, factory) =
+        ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?
+            .into_serialized_writer()?;
+
+    let mut tasks = Vec::new();
+    for (index, batches) in groups.iter().enumerate() {
+        let mut writers = factory.create_column_writers(index)?.into_iter();
+        for (column, leaves) in leaves.iter().enumerate() {
+            tasks.push((batches, column, writers.by_ref().take(*leaves).collect::<Vec<_>>()));
+        }
+    }
+    let chunks = tasks.into_par_iter().with_max_len(1).map(|(batches, column, mut writers)| {
+        for batch in batches {
+            let leaves = compute_leaves(schema.field(column), batch.column(column))?;
+            writers.iter_mut().zip(&leaves).try_for_each(|(writer, leaf)| writer.write(leaf))?;
+        }
+        writers.into_iter().map(|writer| writer.close()).collect()
+    });
+    let chunks: Vec<Vec<ArrowColumnChunk>> = chunks.collect::<parquet::errors::Result<_>>()?;
+
+    let bytes: u64 = chunks.iter().flatten().map(|chunk| chunk.close().bytes_written).sum();
+    file.inner_mut().reserve(bytes as usize + (chunks.len() << 10));
+    let mut columns = chunks.into_iter();
+    for _ in groups {
+        let mut group = file.next_row_group()?;
+        for chunk in columns.by_ref().take(leaves.len()).flatten() {
+            chunk.append_to_row_group(&mut group)?;
+        }
+        group.close()?;
+    }
+    let footer = file.finish()?;
+    Ok((std::mem::take(file.inner_mut()).into(), footer))
+}
+
+fn properties(schema: &SchemaRef, sample: &[RecordBatch]) -> Result<WriterProperties> {
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_write_batch_size(4096);
+    let sample = sample.iter().max_by_key(|batch| batch.num_rows()).into_iter();
+    for (field, array) in schema.fields().iter().zip(sample.flat_map(RecordBatch::columns)) {
+        let path = || vec![field.name().clone()].into();
+        properties = match field.data_type() {
+            // Only the hidden row id: older Spark readers fail on delta encodings.
+            DataType::UInt64 => properties
+                .set_column_dictionary_enabled(path(), false)
+                .set_column_encoding(path(), Encoding::DELTA_BINARY_PACKED),
+            DataType::Dictionary(..) => properties,
+            nested if nested.is_nested() => properties,
+            _ => properties.set_column_dictionary_enabled(path(), repeats(array)?),
+        };
+    }
+    Ok(properties.build())
+}
+
+/// Whether a dictionary would pay for the time it takes to build.
+fn repeats(array: &ArrayRef) -> Result<bool> {
+    let rows = array.len().min(SAMPLE_ROWS);
+    let sample = array.slice((array.len() - rows) / 2, rows);
+    let distinct: HashSet<u64> = hash_keys(&[sample], rows)?.into_iter().collect();
+    Ok(distinct.len() * 4 <= rows * 3)
+}

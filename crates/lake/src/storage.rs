@@ -1,0 +1,143 @@
+//! Blocking access to the lake's objects.
+
+use std::path::{Path as DiskPath, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use object_store::memory::InMemory;
+use object_store::path::Path;
+use object_store::{Error, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use tokio::runtime::Runtime;
+
+use crate::disk::{Disk, create_folder};
+use crate::scratch::map_file;
+
+const PUT_ATTEMPTS: u32 = 3;
+
+/// Apart from the callers' runtimes, so that blocking one of their threads cannot stall a request.
+static IO: LazyLock<Runtime> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_name("lake-io")
+        .enable_all()
+        .build()
+        .expect("the system refused to start a thread")
+});
+
+/// Where a lake lives.
+#[derive(Clone, Debug)]
+pub struct Location {
+    /// Rooted at the lake. Tests wrap it to inject faults.
+    pub store: Arc<dyn ObjectStore>,
+    /// The root as other engines spell it.
+    pub url: String,
+    /// The root, if it is on this machine.
+    pub folder: Option<PathBuf>,
+}
+
+impl Location {
+    /// A folder, which is created if it is missing.
+    pub fn folder(path: &DiskPath) -> Result<Self> {
+        let folder = std::path::absolute(path)
+            .and_then(|path| create_folder(&path).and_then(|()| path.canonicalize()))
+            .with_context(|| format!("cannot open the lake's folder {}", path.display()))?;
+        let url = format!("file://{}", folder.display());
+        Ok(Self { store: Arc::new(Disk::new(folder.clone())?), url, folder: Some(folder) })
+    }
+
+    pub fn memory() -> Self {
+        Self { store: Arc::new(InMemory::new()), url: "memory://lake".into(), folder: None }
+    }
+
+    pub(crate) fn url_of(&self, path: &str) -> String {
+        format!("{}/{path}", self.url)
+    }
+
+    fn request<T, F>(
+        &self,
+        path: &str,
+        request: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F,
+    ) -> object_store::Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        let request = request(self.store.clone(), Path::parse(path)?);
+        let (reply, outcome) = std::sync::mpsc::sync_channel(1);
+        IO.spawn(async move { reply.send(request.await).ok() });
+        outcome.recv().map_err(|error| Error::Generic { store: "lake", source: error.into() })?
+    }
+
+    /// The object's bytes, mapped rather than copied where it is a local file.
+    pub(crate) fn try_get(&self, path: &str) -> Result<Option<Bytes>> {
+        let bytes = self.request(path, |store, path| async move {
+            let object = store.get(&path).await?;
+            match &object.payload {
+                GetResultPayload::File(file, _) => map_file(file)
+                    .map_err(|error| Error::Generic { store: "disk", source: error.into() }),
+                GetResultPayload::Stream(_) => object.bytes().await,
+            }
+        });
+        match bytes {
+            Err(Error::NotFound { .. }) => Ok(None),
+            other => other.map(Some).with_context(|| format!("cannot read {}", self.url_of(path))),
+        }
+    }
+
+    pub(crate) fn get(&self, path: &str) -> Result<Bytes> {
+        self.try_get(path)?.with_context(|| format!("{} is missing", self.url_of(path)))
+    }
+
+    pub(crate) fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
+        self.put_as(path, &bytes, PutMode::Overwrite).map(drop)
+    }
+
+    /// Puts the object unless the name is taken, and says whether it now holds these bytes.
+    pub(crate) fn create(&self, path: &str, bytes: &Bytes) -> Result<bool> {
+        // After a lost reply the conflict is with our own first attempt.
+        Ok(self.put_as(path, bytes, PutMode::Create)? || self.get(path)? == bytes)
+    }
+
+    fn put_as(&self, path: &str, bytes: &Bytes, mode: PutMode) -> Result<bool> {
+        let mut attempt = 1;
+        loop {
+            let (payload, options) = (bytes.clone().into(), mode.clone().into());
+            let put = self.request(path, |store, path| async move {
+                store.put_opts(&path, payload, options).await
+            });
+            match put {
+                Ok(_) => return Ok(true),
+                Err(Error::AlreadyExists { .. }) => return Ok(false),
+                Err(error) if attempt == PUT_ATTEMPTS => {
+                    return Err(error).context(format!("cannot write {}", self.url_of(path)));
+                }
+                Err(_) => std::thread::sleep(Duration::from_millis(2) * attempt),
+            }
+            attempt += 1;
+        }
+    }
+
+    pub(crate) fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
+        self.request(
+            folder,
+            |store, path| async move { store.list(Some(&path)).try_collect().await },
+        )
+        .with_context(|| format!("cannot list {}", self.url_of(folder)))
+    }
+
+    pub(crate) fn delete(&self, paths: Vec<Path>) -> Result<()> {
+        self.request("", |store, _| async move {
+            let mut outcomes = store.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
+            while let Some(outcome) = outcomes.next().await {
+                if !matches!(outcome, Err(Error::NotFound { .. })) {
+                    outcome?;
+                }
+            }
+            Ok(())
+        })
+        .with_context(|| format!("cannot delete from {}", self.url))
+    }
+}
