@@ -1,3 +1,4 @@
+use chrono_tz::Tz;
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,6 +18,9 @@ pub struct DatabaseSource {
     pub mode: Mode,
     /// How often `cursor` and `full` read.
     pub every: Option<Period>,
+    /// The zone that zoneless timestamps were written in. With it they are stored as instants.
+    #[schemars(with = "Option<String>")]
+    pub timezone: Option<Tz>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -40,11 +44,22 @@ pub enum DatabaseTables {
 pub struct DatabaseTable {
     /// The table that all matching ones are merged into.
     pub into: Option<String>,
+    /// Columns that never reach the lake.
     pub exclude_columns: Vec<String>,
     /// For `mode: cursor`, the column that rises with each change.
     pub cursor: Option<String>,
+    /// How far behind the cursor each read starts, to catch rows that committed late.
+    pub overlap: Option<Overlap>,
     #[serde(flatten)]
     pub table: TableOptions,
+}
+
+/// A count for an integer cursor, or a length of time.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Overlap {
+    Count(u32),
+    Time(Period),
 }
 
 impl DatabaseSource {
@@ -72,7 +87,9 @@ impl DatabaseSource {
             .entries()
             .into_iter()
             .find(|(pattern, options)| matches_pattern(&self.target(pattern, options), table));
-        entry.map(|(_, options)| options.table).unwrap_or_default()
+        let options = entry.map(|(_, options)| options.table).unwrap_or_default();
+        // The source leaves those deletes out. The ones that it sends are halves of updates.
+        TableOptions { ignore_deletes: false, ..options }
     }
 
     fn target(&self, pattern: &str, options: &DatabaseTable) -> String {

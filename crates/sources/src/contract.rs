@@ -1,7 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
+use tokio::sync::mpsc;
 
 use crate::{DeadLetter, Delivery, Feed, SourceState};
 
@@ -20,6 +22,24 @@ pub trait Source: Send + Sync {
     /// dead letters. The source is not running meanwhile.
     async fn replay(&self, _start: &Start, _letters: Vec<DeadLetter>) -> anyhow::Result<Delivery> {
         anyhow::bail!("this source cannot replay dead letters; resync the table instead")
+    }
+
+    /// Whether [`Source::compare`] works.
+    fn is_comparable(&self) -> bool {
+        false
+    }
+
+    /// Called in place of [`Source::run`]. Delivers until the lake stands exactly at one position
+    /// of the source, and then sends all that `tables` hold there: at least one batch each, under
+    /// the lake's names and types.
+    async fn compare(
+        &self,
+        _start: Start,
+        _feed: Feed,
+        _tables: Vec<String>,
+        _rows: mpsc::Sender<(String, RecordBatch)>,
+    ) -> Result<(), SourceError> {
+        Err(anyhow::anyhow!("only a database can be compared with its tables").into())
     }
 }
 
