@@ -37,7 +37,9 @@ pub use scalars::{Hours, Period, Schedule, Share, Size};
 pub use schema::settings_schema;
 pub use secret::Secret;
 pub use settings::{Listen, Settings, Tls, Token, Upkeep};
-pub use source::{Decoding, FilesSource, Format, HttpSource, Registry, SourceSettings};
+pub use source::{
+    Decoding, EpochUnit, FilesSource, Format, HttpSource, Registry, SourceSettings, StreamTables,
+};
 pub use table::{Keep, OnSchemaChange, PartitionField, TableOptions, Transform};
 pub use test_file::{Row, TestCase};
 pub use variables::Variables;

@@ -1,10 +1,13 @@
 use std::path::PathBuf;
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::scalars::{OneOrMany, one_or_many};
-use crate::{DatabaseSource, KafkaSource, Secret, Size, TableOptions, normalize_name};
+use crate::{
+    DatabaseSource, KafkaSource, Secret, Size, TableOptions, matches_pattern, normalize_name,
+};
 
 /// One entry under `sources:`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -46,6 +49,9 @@ impl SourceSettings {
 
     /// The full names of the tables that the source called `name` fills. They may hold `*`.
     pub fn tables(&self, name: &str) -> Vec<String> {
+        if let Some(entries) = self.stream_tables() {
+            return entries.into_iter().map(|(pattern, _)| pattern).collect();
+        }
         match self {
             Self::Files(_) | Self::Http(_) => vec![self.table_name(name)],
             Self::Kafka(kafka) => kafka.table_patterns(name),
@@ -53,8 +59,26 @@ impl SourceSettings {
         }
     }
 
+    /// How it reads bytes, unless it is a database.
+    pub fn decoding(&self) -> Option<&Decoding> {
+        match self {
+            Self::Files(files) => Some(&files.decoding),
+            Self::Http(http) => Some(&http.decoding),
+            Self::Kafka(kafka) => Some(&kafka.decoding),
+            Self::Mysql(_) | Self::Postgres(_) => None,
+        }
+    }
+
+    fn stream_tables(&self) -> Option<Vec<(String, Option<&TableOptions>)>> {
+        Some(self.decoding()?.tables.as_ref()?.entries(self.schema()))
+    }
+
     /// The options of one of its tables, by full name.
     pub fn table_options(&self, table: &str) -> TableOptions {
+        let mut entries = self.stream_tables().into_iter().flatten();
+        if let Some((_, Some(own))) = entries.find(|(pattern, _)| matches_pattern(pattern, table)) {
+            return own.clone();
+        }
         match self {
             Self::Files(files) => files.table.clone(),
             Self::Http(http) => http.table.clone(),
@@ -117,12 +141,64 @@ pub struct Decoding {
     pub encoding: Option<String>,
     /// A strftime pattern for dates that could be read in two ways, such as `%d/%m/%Y`.
     pub date_format: Option<String>,
+    /// Whether CSV numbers are written as `1.234,5`. By default it is detected.
+    pub decimal_comma: Option<bool>,
+    /// For declared time columns that arrive as numbers, what they count since 1970.
+    pub epochs: IndexMap<String, EpochUnit>,
+    /// For Debezium and Canal, the tables to fill from one stream. Names may hold `*`.
+    pub tables: Option<StreamTables>,
     /// The URL of a Confluent-compatible schema registry, with `user:password@` if it needs them.
     pub registry: Option<Registry>,
     /// A local `.avsc` or `.proto` file.
     pub schema_file: Option<PathBuf>,
     /// The Protobuf message in `schema_file`. By default the first.
     pub message: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum EpochUnit {
+    S,
+    Ms,
+    Us,
+    Ns,
+}
+
+impl EpochUnit {
+    /// The power of ten that turns it into nanoseconds.
+    pub fn digits_to_nanos(self) -> u8 {
+        match self {
+            Self::S => 9,
+            Self::Ms => 6,
+            Self::Us => 3,
+            Self::Ns => 0,
+        }
+    }
+}
+
+/// A table without options of its own takes those of the source.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum StreamTables {
+    Names(Vec<String>),
+    WithOptions(IndexMap<String, Option<TableOptions>>),
+}
+
+impl StreamTables {
+    /// Each pattern for full names in `schema`, with its options.
+    fn entries(&self, schema: &str) -> Vec<(String, Option<&TableOptions>)> {
+        let pattern = |name: &String| {
+            let part =
+                |part: &str| if part.is_empty() { part.into() } else { normalize_name(part) };
+            format!("{schema}.{}", name.split('*').map(part).collect::<Vec<_>>().join("*"))
+        };
+        match self {
+            Self::Names(names) => names.iter().map(|name| (pattern(name), None)).collect(),
+            Self::WithOptions(tables) => {
+                tables.iter().map(|(name, options)| (pattern(name), options.as_ref())).collect()
+            }
+        }
+    }
 }
 
 /// A schema registry's URL, which may hold a password.
