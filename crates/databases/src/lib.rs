@@ -12,6 +12,7 @@ mod cursor;
 pub mod driver;
 mod layout;
 mod mapping;
+mod mysql;
 mod poll;
 pub mod rows;
 mod selection;
@@ -19,3 +20,14 @@ pub mod source;
 mod stored;
 pub mod table;
 pub mod text;
+
+/// A MySQL or MariaDB source. `scratch` is a folder for changes that wait for a copy.
+pub fn mysql(
+    name: &str,
+    settings: &lakefeed_project::DatabaseSource,
+    scratch: std::path::PathBuf,
+) -> impl lakefeed_sources::Source + use<> {
+    let driver =
+        |settings: &lakefeed_project::DatabaseSource| mysql::MySql::new(settings.url.expose());
+    source::Database { name: name.to_owned(), settings: settings.clone(), scratch, driver }
+}
