@@ -8,11 +8,13 @@ use anyhow::{Context, Result};
 use arrow::array::{ArrayRef, AsArray, new_null_array};
 use arrow::datatypes::{DataType, UInt64Type};
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
+use parquet::file::metadata::RowGroupMetaData;
 use serde::{Deserialize, Serialize};
 
 use crate::conform::conform;
@@ -20,6 +22,8 @@ use crate::lake::Lake;
 use crate::positions::Positions;
 use crate::scalar::Scalar;
 use crate::scratch::Lease;
+use crate::shape::{Column, Kind};
+use crate::stretches::Stretches;
 
 /// Outside the Iceberg schema and above any id in it, so other readers hide the column.
 pub(crate) const ROW_ID_FIELD: i32 = 2_147_483_447;
@@ -31,7 +35,10 @@ pub(crate) type Wanted = (i32, DataType);
 pub(crate) struct FileMeta {
     /// From the lake's root.
     pub path: String,
+    pub created_at: DateTime<Utc>,
     pub bytes: u64,
+    /// Where the footer starts.
+    pub data_bytes: u64,
     pub checksum: u64,
     pub rows: u64,
     /// The rows of each row group but the last, which may have fewer.
@@ -55,6 +62,7 @@ pub(crate) struct ColumnMeta {
 pub struct FileInfo {
     /// From the lake's root.
     pub path: String,
+    pub created_at: DateTime<Utc>,
     pub bytes: u64,
     /// Dead ones included.
     pub rows: u64,
@@ -65,15 +73,32 @@ pub(crate) struct DataFile {
     content: OnceLock<Content>,
     positions: OnceLock<Positions>,
     /// By row group and field id.
-    cache: Mutex<HashMap<(usize, i32), CachedColumn>>,
+    pub cache: Mutex<HashMap<(usize, i32), CachedColumn>>,
 }
 
-type CachedColumn = (ArrayRef, Option<Lease>);
+pub(crate) type CachedColumn = (ArrayRef, Option<Lease>);
 
 struct Content {
-    bytes: Bytes,
+    /// The whole file, if it is local.
+    mapped: Option<Bytes>,
     footer: ArrowReaderMetadata,
-    _lease: Option<Lease>,
+}
+
+impl ColumnMeta {
+    /// Of one Parquet column over some row groups.
+    pub(crate) fn of(groups: &[RowGroupMetaData], leaf: usize, kind: &Kind) -> Option<Self> {
+        let (mut nulls, mut bounds) = (0, Vec::new());
+        for group in groups {
+            let statistics = group.column(leaf).statistics()?;
+            let group_nulls = statistics.null_count_opt()?;
+            nulls += group_nulls;
+            if group_nulls < group.num_rows() as u64 {
+                bounds.push(Scalar::bounds(statistics, kind));
+            }
+        }
+        let bounds = bounds.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default();
+        Some(Self { nulls, bounds: bounds.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))) })
+    }
 }
 
 impl DataFile {
@@ -86,7 +111,8 @@ impl DataFile {
     }
 
     pub(crate) fn info(&self) -> FileInfo {
-        FileInfo { path: self.meta.path.clone(), bytes: self.meta.bytes, rows: self.meta.rows }
+        let FileMeta { created_at, bytes, rows, .. } = self.meta;
+        FileInfo { path: self.meta.path.clone(), created_at, bytes, rows }
     }
 
     pub(crate) fn groups(&self) -> usize {
@@ -103,13 +129,28 @@ impl DataFile {
         if let Some(content) = self.content.get() {
             return Ok(content);
         }
-        let (bytes, _lease) = match lake.location().get(&self.meta.path)? {
-            mapped if lake.location().folder.is_some() => (mapped, None),
-            fetched => lake.scratch().keep_bytes(fetched)?,
-        };
-        let footer = ArrowReaderMetadata::load(&bytes, ArrowReaderOptions::new())
-            .with_context(|| damaged(&self.meta.path))?;
-        Ok(self.content.get_or_init(|| Content { bytes, footer, _lease }))
+        let (location, meta) = (lake.location(), &self.meta);
+        let mapped = location.folder.as_ref().map(|_| location.get(&meta.path)).transpose()?;
+        let footer =
+            Stretches::fetch(lake, meta, &mapped, std::iter::once(meta.data_bytes..meta.bytes))?;
+        let footer = ArrowReaderMetadata::load(&footer, ArrowReaderOptions::new())
+            .with_context(|| damaged(&meta.path))?;
+        Ok(self.content.get_or_init(|| Content { mapped, footer }))
+    }
+
+    /// Tighter than the file's, and given only where the footer is at hand.
+    pub(crate) fn group_meta(
+        &self,
+        lake: &Lake,
+        group: usize,
+        column: &Column,
+    ) -> Option<ColumnMeta> {
+        let at_hand = lake.location().folder.is_some() || self.content.get().is_some();
+        let footer = &(at_hand && self.groups() > 1).then(|| self.content(lake))?.ok()?.footer;
+        let leaves = footer.parquet_schema().columns();
+        let leaf =
+            leaves.iter().position(|leaf| leaf.self_type().get_basic_info().id() == column.id)?;
+        ColumnMeta::of(&footer.metadata().row_groups()[group..=group], leaf, &column.kind)
     }
 
     /// Decodes columns of one row group, in batches. One that the file lacks is NULL.
@@ -127,12 +168,20 @@ impl DataFile {
             .enumerate()
             .filter(|(_, stored)| wanted.iter().any(|(field, _)| field == stored))
             .unzip();
-        let (bytes, footer) = (content.bytes.clone(), content.footer.clone());
-        let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, footer)
-            .with_projection(ProjectionMask::roots(descriptor, roots))
-            .with_row_groups(vec![group])
-            .with_batch_size(batch_rows)
-            .build()?;
+        let projection = ProjectionMask::roots(descriptor, roots);
+        let chunks = content.footer.metadata().row_group(group).columns().iter().enumerate();
+        let ranges =
+            chunks.filter(|(leaf, _)| projection.leaf_included(*leaf)).map(|(_, chunk)| {
+                let (start, length) = chunk.byte_range();
+                start..start + length
+            });
+        let bytes = Stretches::fetch(lake, &self.meta, &content.mapped, ranges)?;
+        let reader =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, content.footer.clone())
+                .with_projection(projection)
+                .with_row_groups(vec![group])
+                .with_batch_size(batch_rows)
+                .build()?;
         let path = self.meta.path.clone();
         Ok(reader.map(move |batch| {
             let batch = batch.with_context(|| damaged(&path))?;
@@ -156,24 +205,14 @@ impl DataFile {
         (array.data_type() == data_type).then_some(array)
     }
 
-    pub(crate) fn keep(
-        &self,
-        lake: &Lake,
-        group: usize,
-        field: i32,
-        array: ArrayRef,
-    ) -> Result<ArrayRef> {
-        let (array, lease) = lake.scratch().keep_array(array)?;
-        self.cache.lock().insert((group, field), (array.clone(), lease));
-        Ok(array)
-    }
-
     /// A row group's column from the row cache, which it enters if need be.
     pub(crate) fn column(&self, lake: &Lake, group: usize, wanted: &Wanted) -> Result<ArrayRef> {
-        match self.cached(group, wanted) {
-            Some(array) => Ok(array),
-            None => self.keep(lake, group, wanted.0, self.decode_column(lake, group, wanted)?),
+        if let Some(array) = self.cached(group, wanted) {
+            return Ok(array);
         }
+        let (array, lease) = lake.scratch().keep_array(self.decode_column(lake, group, wanted)?)?;
+        self.cache.lock().insert((group, wanted.0), (array.clone(), lease));
+        Ok(array)
     }
 
     /// The row ids in file order.

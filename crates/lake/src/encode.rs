@@ -7,58 +7,92 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowWriterOptions, compute_leaves};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
+};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
 use rayon::prelude::*;
 
 use crate::keys::hash_keys;
 
 const SAMPLE_ROWS: usize = 1024;
 
-/// `schema` carries the field ids, `leaves` is each field's number of Parquet columns, and each
-/// group is a list of batches.
-pub(crate) fn encode(
-    schema: &SchemaRef,
-    leaves: &[usize],
-    groups: &[Vec<RecordBatch>],
-) -> Result<(Bytes, ParquetMetaData)> {
-    let options = ArrowWriterOptions::new()
-        .with_properties(properties(schema, &groups[0])?)
-        .with_skip_arrow_metadata(true);
-    let (mut file, factory) =
-        ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?
-            .into_serialized_writer()?;
+/// A Parquet file that grows by row groups.
+pub(crate) struct Encoder {
+    schema: SchemaRef,
+    leaves: Vec<usize>,
+    file: SerializedFileWriter<Vec<u8>>,
+    factory: ArrowRowGroupWriterFactory,
+}
 
-    let mut tasks = Vec::new();
-    for (index, batches) in groups.iter().enumerate() {
-        let mut writers = factory.create_column_writers(index)?.into_iter();
-        for (column, leaves) in leaves.iter().enumerate() {
-            tasks.push((batches, column, writers.by_ref().take(*leaves).collect::<Vec<_>>()));
-        }
+impl Encoder {
+    /// `schema` carries the field ids, and `leaves` is each field's number of Parquet columns.
+    /// The sample decides which columns get a dictionary.
+    pub(crate) fn new(
+        schema: SchemaRef,
+        leaves: Vec<usize>,
+        sample: &[RecordBatch],
+    ) -> Result<Self> {
+        let options = ArrowWriterOptions::new()
+            .with_properties(properties(&schema, sample)?)
+            .with_skip_arrow_metadata(true);
+        let (file, factory) =
+            ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?
+                .into_serialized_writer()?;
+        Ok(Self { schema, leaves, file, factory })
     }
-    let chunks = tasks.into_par_iter().with_max_len(1).map(|(batches, column, mut writers)| {
-        for batch in batches {
-            let leaves = compute_leaves(schema.field(column), batch.column(column))?;
-            writers.iter_mut().zip(&leaves).try_for_each(|(writer, leaf)| writer.write(leaf))?;
-        }
-        writers.into_iter().map(|writer| writer.close()).collect()
-    });
-    let chunks: Vec<Vec<ArrowColumnChunk>> = chunks.collect::<parquet::errors::Result<_>>()?;
 
-    let bytes: u64 = chunks.iter().flatten().map(|chunk| chunk.close().bytes_written).sum();
-    file.inner_mut().reserve(bytes as usize + (chunks.len() << 10));
-    let mut columns = chunks.into_iter();
-    for _ in groups {
-        let mut group = file.next_row_group()?;
-        for chunk in columns.by_ref().take(leaves.len()).flatten() {
-            chunk.append_to_row_group(&mut group)?;
-        }
-        group.close()?;
+    pub(crate) fn bytes(&self) -> usize {
+        self.file.bytes_written()
     }
-    let footer = file.finish()?;
-    Ok((std::mem::take(file.inner_mut()).into(), footer))
+
+    pub(crate) fn groups(&self) -> usize {
+        self.file.flushed_row_groups().len()
+    }
+
+    /// Each row group is a list of batches.
+    pub(crate) fn write(&mut self, groups: &[Vec<RecordBatch>]) -> Result<()> {
+        let mut tasks = Vec::new();
+        for (index, batches) in groups.iter().enumerate() {
+            let mut writers =
+                self.factory.create_column_writers(self.groups() + index)?.into_iter();
+            for (column, leaves) in self.leaves.iter().enumerate() {
+                tasks.push((batches, column, writers.by_ref().take(*leaves).collect::<Vec<_>>()));
+            }
+        }
+        let schema = &self.schema;
+        let chunks = tasks.into_par_iter().with_max_len(1).map(|(batches, column, mut writers)| {
+            for batch in batches {
+                let leaves = compute_leaves(schema.field(column), batch.column(column))?;
+                writers
+                    .iter_mut()
+                    .zip(&leaves)
+                    .try_for_each(|(writer, leaf)| writer.write(leaf))?;
+            }
+            writers.into_iter().map(|writer| writer.close()).collect()
+        });
+        let chunks: Vec<Vec<ArrowColumnChunk>> = chunks.collect::<parquet::errors::Result<_>>()?;
+
+        let bytes: u64 = chunks.iter().flatten().map(|chunk| chunk.close().bytes_written).sum();
+        self.file.inner_mut().reserve(bytes as usize + (chunks.len() << 10));
+        let mut columns = chunks.into_iter();
+        for _ in groups {
+            let mut group = self.file.next_row_group()?;
+            for chunk in columns.by_ref().take(self.leaves.len()).flatten() {
+                chunk.append_to_row_group(&mut group)?;
+            }
+            group.close()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self) -> Result<(Bytes, ParquetMetaData)> {
+        let footer = self.file.finish()?;
+        Ok((std::mem::take(self.file.inner_mut()).into(), footer))
+    }
 }
 
 fn properties(schema: &SchemaRef, sample: &[RecordBatch]) -> Result<WriterProperties> {

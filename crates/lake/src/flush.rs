@@ -21,10 +21,10 @@ use crate::writer::Writer;
 
 /// What the newest flush wrote.
 pub(crate) struct Flushed {
-    tables: BTreeMap<String, FlushedTable>,
+    pub tables: BTreeMap<String, FlushedTable>,
     withdrawn: Vec<String>,
     /// Tables whose newest metadata may not be in place yet.
-    unpublished: HashSet<String>,
+    pub unpublished: HashSet<String>,
 }
 
 #[derive(Clone)]
@@ -83,15 +83,20 @@ impl Writer {
         if new_owner.is_none() && !self.needs_flush() {
             return self.publish(&mut flushed).map(|()| self.head());
         }
+        // Before the snapshot is pinned, so that none has rows that were live only after it.
+        let rewrites = std::mem::take(&mut *self.rewrites.lock());
         let pinned = self.head();
         let written: Vec<(&Table, FlushedTable)> = pinned
             .tables
             .par_iter()
             .filter_map(|(name, table)| {
                 let previous = flushed.tables.get(&**name);
-                let current = previous.is_some_and(|old| old.table.version == table.version);
+                let compacted = rewrites.get(&**name).and_then(|rewrite| rewrite.applied_to(table));
+                let current = compacted.is_none()
+                    && previous.is_some_and(|old| old.table.version == table.version);
                 (new_owner.is_some() || !current).then(|| {
-                    Ok((table, flush_table(&pinned, table, previous, new_owner.is_some())?))
+                    let source = compacted.as_ref().unwrap_or(table);
+                    Ok((table, flush_table(&pinned, source, previous, new_owner.is_some())?))
                 })
             })
             .collect::<Result<_>>()?;

@@ -1,14 +1,18 @@
 //! Opening a lake, and reading its snapshots.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use chrono::{DateTime, Utc};
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::clock::{Clock, SystemClock};
-use crate::log::{Content, Entry, LOG_FOLDER, Record, log_path};
+use crate::data_file::{DataFile, FileMeta};
+use crate::floor::Floor;
+use crate::log::{Content, Entry, LOG_FOLDER, Record, RecordKind, log_path};
 use crate::scratch::Scratch;
 use crate::snapshot::Snapshot;
 use crate::storage::Location;
@@ -22,6 +26,8 @@ pub struct LakeOptions {
     /// The `memory` setting. Indexes and the row cache take a quarter, and then move to disk.
     pub memory_bytes: usize,
     pub cache_folder: PathBuf,
+    /// The size that data files aim for.
+    pub file_bytes: usize,
 }
 
 impl Default for LakeOptions {
@@ -30,6 +36,7 @@ impl Default for LakeOptions {
             clock: Arc::new(SystemClock),
             memory_bytes: 4 << 30,
             cache_folder: std::env::temp_dir(),
+            file_bytes: 256_000_000,
         }
     }
 }
@@ -61,13 +68,15 @@ struct Shared {
     location: Location,
     options: LakeOptions,
     scratch: Scratch,
+    /// Data files that some table value of this process names, by path.
+    files: Mutex<HashMap<String, Weak<DataFile>>>,
 }
 
 impl Lake {
     /// Touches no storage.
     pub fn open(location: Location, options: LakeOptions) -> Self {
         let scratch = Scratch::new(options.cache_folder.clone(), options.memory_bytes / 4);
-        Self(Arc::new(Shared { location, options, scratch }))
+        Self(Arc::new(Shared { location, options, scratch, files: Mutex::default() }))
     }
 
     /// An empty lake that lasts as long as its handles.
@@ -92,8 +101,39 @@ impl Lake {
         (self.0.options.memory_bytes / 16).min(256 << 20)
     }
 
-    /// The numbers of the log's objects, oldest first.
+    /// The size at which a file is closed. It is built in memory.
+    pub(crate) fn file_bytes(&self) -> usize {
+        self.0.options.file_bytes.min(2 * self.draft_bytes())
+    }
+
+    /// The one handle on a file, so that all snapshots share its cache.
+    pub(crate) fn data_file(&self, meta: &FileMeta) -> Arc<DataFile> {
+        let mut files = self.0.files.lock();
+        if files.len() == files.capacity() {
+            files.retain(|_, file| file.strong_count() > 0);
+        }
+        let known = files.entry(meta.path.clone()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let file = DataFile::new(meta.clone());
+            *known = Arc::downgrade(&file);
+            file
+        })
+    }
+
+    pub(crate) fn is_in_use(&self, path: &str) -> bool {
+        self.0.files.lock().get(path).is_some_and(|file| file.strong_count() > 0)
+    }
+
+    /// The numbers of the snapshots that are kept, oldest first.
     pub fn numbers(&self) -> Result<Vec<u64>> {
+        let mut numbers = self.stored_numbers()?;
+        let floor = Floor::read(self)?;
+        numbers.retain(|number| floor.keeps(*number));
+        Ok(numbers)
+    }
+
+    /// Expired objects included, which a crash or a displaced writer can leave.
+    pub(crate) fn stored_numbers(&self) -> Result<Vec<u64>> {
         let objects = self.location().list(LOG_FOLDER)?;
         let numbers = objects.iter().filter_map(|object| object.location.filename()?.parse().ok());
         let mut numbers: Vec<u64> = numbers.collect();
@@ -102,19 +142,56 @@ impl Lake {
     }
 
     pub(crate) fn newest_number(&self) -> Result<u64> {
-        Ok(self.numbers()?.pop().ok_or_else(|| LakeError::Missing(self.location().url.clone()))?)
+        Ok(self
+            .stored_numbers()?
+            .pop()
+            .ok_or_else(|| LakeError::Missing(self.location().url.clone()))?)
     }
 
     pub fn latest(&self) -> Result<Snapshot> {
-        self.load(self.newest_number()?)
+        let number = self.newest_number()?;
+        self.advance(self.flushed(&self.entry(self.entry(number)?.header.flush)?)?, number)
+    }
+
+    /// The newest snapshot, found cheaply from an earlier one, for a process that only reads.
+    pub fn follow(&self, snapshot: &Snapshot) -> Result<Snapshot> {
+        let mut number = snapshot.number;
+        while let Some(entry) = self.try_entry(number + 1)? {
+            if entry.header.record.kind == RecordKind::Flush {
+                return self.latest();
+            }
+            number += 1;
+        }
+        match Floor::read(self)?.number > snapshot.number + 1 {
+            true => self.latest(),
+            false => self.advance(snapshot.clone(), number),
+        }
     }
 
     pub fn at(&self, number: u64) -> Result<Snapshot> {
+        let floor = Floor::read(self)?;
+        ensure!(floor.keeps(number), "snapshot {number} has expired");
         self.record(number)?;
-        self.load(number)
+        let flush = self.entry(number)?.header.flush;
+        if floor.keeps_all(flush..=number) {
+            let flush = self.entry(flush)?;
+            let first_needed = number.min(flush.header.flushed_snapshot() + 1);
+            if floor.keeps_all(first_needed..=number) {
+                return self.advance(self.flushed(&flush)?, number);
+            }
+        }
+        // It is kept only because it was committed while the next flush ran.
+        for later in number + 1.. {
+            let entry = self.entry(later)?;
+            if entry.header.record.kind == RecordKind::Flush {
+                return self.advance(self.flushed(&entry)?, number);
+            }
+        }
+        bail!(self.damaged(number))
     }
 
-    /// The number of the newest snapshot made at or before the time.
+    /// The number of the newest kept snapshot made at or before the time. If the number after it
+    /// has expired, the lake may have changed again by then.
     pub fn number_at(&self, time: DateTime<Utc>) -> Result<Option<u64>> {
         let numbers = self.numbers()?;
         let (mut low, mut high) = (0, numbers.len());
@@ -140,7 +217,7 @@ impl Lake {
         entries.map(|entry| Ok(entry?.header.record)).collect()
     }
 
-    fn try_entry(&self, number: u64) -> Result<Option<Entry>> {
+    pub(crate) fn try_entry(&self, number: u64) -> Result<Option<Entry>> {
         let bytes = self.location().try_get(&log_path(number))?;
         bytes.map(|bytes| Entry::decode(bytes).with_context(|| self.damaged(number))).transpose()
     }
@@ -160,11 +237,6 @@ impl Lake {
             Content::Commit { .. } => bail!("it should be a flush"),
         };
         restore().with_context(|| self.damaged(flush.header.record.snapshot_id))
-    }
-
-    fn load(&self, number: u64) -> Result<Snapshot> {
-        let flush = self.entry(self.entry(number)?.header.flush)?;
-        self.advance(self.flushed(&flush)?, number)
     }
 
     /// Replays the log from after the snapshot up to `number`.

@@ -5,12 +5,19 @@
 //! durable as one log object. [`Writer::flush`] moves the tail to Parquet and publishes Iceberg
 //! metadata. Every call blocks, and may be made from any thread.
 
+mod arrange;
+mod backup;
+mod claim;
 mod clock;
+mod compact;
 mod conform;
 mod data_file;
 mod disk;
 mod draft;
 mod encode;
+mod expire;
+mod file_writer;
+mod floor;
 mod flush;
 mod iceberg;
 mod ids;
@@ -27,15 +34,18 @@ mod scratch;
 mod shape;
 mod snapshot;
 mod storage;
+mod stretches;
 mod table;
 mod take;
 mod write;
 mod writer;
 
 pub use clock::{Clock, ManualClock, SystemClock};
+pub use compact::{Compacted, Effort, TableHealth};
 pub use conform::{conform, conform_batch, storable_type};
 pub use data_file::FileInfo;
 pub use draft::Draft;
+pub use expire::Expired;
 pub use ids::IdSet;
 pub use keys::{Matches, hash_keys, keys_comparator};
 pub use lake::{Lake, LakeError, LakeOptions};

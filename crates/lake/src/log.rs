@@ -84,6 +84,30 @@ pub(crate) struct Header {
     pub content: Content,
 }
 
+impl Header {
+    /// For a flush, the snapshot that it wrote out.
+    pub(crate) fn flushed_snapshot(&self) -> u64 {
+        match &self.content {
+            Content::Flush(checkpoint) => checkpoint.snapshot,
+            Content::Commit { .. } => self.record.snapshot_id,
+        }
+    }
+
+    /// The objects that it names, each with its checksum if it has one.
+    pub(crate) fn objects(&self) -> Vec<(String, Option<u64>)> {
+        let (tables, published) = match &self.content {
+            Content::Commit { tables, .. } => (tables, None),
+            Content::Flush(checkpoint) => (&checkpoint.tables, Some(&checkpoint.published)),
+        };
+        let files = tables.iter().flat_map(|table| &table.files);
+        let published = published.into_iter().flatten();
+        files
+            .map(|file| (file.path.clone(), Some(file.checksum)))
+            .chain(published.flat_map(|(table, published)| published.objects(table)))
+            .collect()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Content {

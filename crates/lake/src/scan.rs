@@ -35,7 +35,7 @@ enum Place {
     Tail(usize),
 }
 
-/// Holds for every row of a part's file, dead ones included, so it serves only to prune.
+/// Covers dead rows too, and perhaps the part's whole file, so it serves only to prune.
 #[derive(Clone, Debug)]
 pub struct ColumnStatistics {
     pub rows: u64,
@@ -112,14 +112,16 @@ impl Part {
     }
 
     pub fn statistics(&self, column: usize) -> Option<ColumnStatistics> {
-        let (Place::Group(file, _), Some(column)) =
+        let (Place::Group(file, group), Some(column)) =
             (&self.place, self.table.shape.columns.get(column))
         else {
             return None;
         };
-        let stored = file.meta.columns.get(&column.id)?;
+        let whole = file.meta.columns.get(&column.id)?;
+        let own = file.group_meta(self.table.lake(), *group, column);
+        let stored = own.as_ref().unwrap_or(whole);
         Some(ColumnStatistics {
-            rows: file.meta.rows,
+            rows: if own.is_some() { self.stored_rows() as u64 } else { file.meta.rows },
             nulls: stored.nulls,
             min: stored.bounds.as_ref().and_then(|(min, _)| min.to_array(&column.kind)),
             max: stored.bounds.as_ref().and_then(|(_, max)| max.to_array(&column.kind)),

@@ -62,15 +62,6 @@ impl Scratch {
         create().with_context(|| format!("cannot write to the cache in {}", self.folder.display()))
     }
 
-    pub(crate) fn keep_bytes(&self, bytes: Bytes) -> Result<(Bytes, Option<Lease>)> {
-        match self.lease(bytes.len()) {
-            None if bytes.len() > SMALL_BYTES => {
-                Ok((map_file(&self.file(|file| file.write_all(&bytes))?)?, None))
-            }
-            lease => Ok((bytes, lease)),
-        }
-    }
-
     pub(crate) fn keep_array(&self, array: ArrayRef) -> Result<(ArrayRef, Option<Lease>)> {
         let bytes = array.get_buffer_memory_size();
         let lease = self.lease(bytes);

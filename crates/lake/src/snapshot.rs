@@ -113,7 +113,7 @@ impl Snapshot {
             version: entry.version,
             generation: entry.generation,
             live: table.live.minus(&body.ids(&entry.removed)?).union(&body.ids(&entry.added)?),
-            files: entry.files.iter().cloned().map(DataFile::new).collect(),
+            files: entry.files.iter().map(|meta| lake.data_file(meta)).collect(),
             shape,
             batches,
         })

@@ -1,16 +1,19 @@
 //! Blocking access to the lake's objects.
 
+use std::ops::Range;
 use std::path::{Path as DiskPath, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
 use object_store::path::Path;
+use object_store::prefix::PrefixStore;
 use object_store::{Error, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::Runtime;
+use url::Url;
 
 use crate::disk::{Disk, create_folder};
 use crate::scratch::map_file;
@@ -46,6 +49,31 @@ impl Location {
             .with_context(|| format!("cannot open the lake's folder {}", path.display()))?;
         let url = format!("file://{}", folder.display());
         Ok(Self { store: Arc::new(Disk::new(folder.clone())?), url, folder: Some(folder) })
+    }
+
+    /// A folder relative to `base`, or a URL such as `s3://bucket/prefix`. `variables` are the
+    /// environment, where `object_store` finds its settings, such as `AWS_ENDPOINT_URL`.
+    pub fn parse(
+        place: &str,
+        base: &DiskPath,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self> {
+        if !place.contains("://") {
+            return Self::folder(&base.join(place));
+        }
+        let url = Url::parse(place).context("the lake's URL is not valid")?;
+        ensure!(url.password().is_none(), "the lake's URL holds a password; use the environment");
+        if let (Ok(folder), "file") = (url.to_file_path(), url.scheme()) {
+            return Self::folder(&folder);
+        }
+        // Without a vendor's prefix, a stray variable such as TOKEN would pass for a setting.
+        let vendors = ["AWS_", "AZURE_", "GOOGLE_"];
+        let options =
+            variables.into_iter().filter(|(name, _)| vendors.iter().any(|v| name.starts_with(v)));
+        let (store, prefix) = object_store::parse_url_opts(&url, options)
+            .with_context(|| format!("cannot open the lake at {url}"))?;
+        let url = url.as_str().trim_end_matches('/').into();
+        Ok(Self { store: Arc::new(PrefixStore::new(store, prefix)), url, folder: None })
     }
 
     pub fn memory() -> Self {
@@ -91,14 +119,28 @@ impl Location {
         self.try_get(path)?.with_context(|| format!("{} is missing", self.url_of(path)))
     }
 
+    pub(crate) fn get_ranges(&self, path: &str, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        self.request(path, |store, path| async move { store.get_ranges(&path, &ranges).await })
+            .with_context(|| format!("cannot read {}", self.url_of(path)))
+    }
+
     pub(crate) fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
         self.put_as(path, &bytes, PutMode::Overwrite).map(drop)
     }
 
     /// Puts the object unless the name is taken, and says whether it now holds these bytes.
     pub(crate) fn create(&self, path: &str, bytes: &Bytes) -> Result<bool> {
-        // After a lost reply the conflict is with our own first attempt.
-        Ok(self.put_as(path, bytes, PutMode::Create)? || self.get(path)? == bytes)
+        for _ in 0..PUT_ATTEMPTS {
+            if self.put_as(path, bytes, PutMode::Create)? {
+                return Ok(true);
+            }
+            // After a lost reply the conflict is with our own first attempt, which S3 also
+            // reports while that attempt is still on its way.
+            if let Some(stored) = self.try_get(path)? {
+                return Ok(stored == bytes);
+            }
+        }
+        anyhow::bail!("cannot write {}: it conflicts with a write in progress", self.url_of(path))
     }
 
     fn put_as(&self, path: &str, bytes: &Bytes, mode: PutMode) -> Result<bool> {

@@ -1,18 +1,20 @@
 //! The one writer of a lake, and its commits.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use parking_lot::{Mutex, RwLock};
 use rayon::prelude::*;
 use serde_json::Value;
 use uuid::Uuid;
 
+use crate::claim::Claim;
+use crate::compact::Rewrite;
 use crate::conform::batch_of;
-use crate::disk::STAGING_FOLDER;
 use crate::draft::Draft;
+use crate::expire::Outline;
+use crate::floor::Floor;
 use crate::flush::Flushed;
 use crate::lake::{Lake, LakeError};
 use crate::log::{
@@ -44,7 +46,11 @@ pub struct Writer {
     pub(crate) log: Mutex<LogEnd>,
     /// Held throughout a flush.
     pub(crate) flushed: Mutex<Flushed>,
-    _lock: Option<File>,
+    /// Compactions that the next flush installs, by table.
+    pub(crate) rewrites: Mutex<BTreeMap<String, Rewrite>>,
+    /// What expiry has read of the log. Held throughout an expiry or a compaction.
+    pub(crate) upkeep: Mutex<BTreeMap<u64, Outline>>,
+    claim: Claim,
 }
 
 pub(crate) struct LogEnd {
@@ -57,12 +63,21 @@ pub(crate) struct LogEnd {
     stopped: Option<String>,
 }
 
+impl LogEnd {
+    fn ensure_running(&self) -> Result<()> {
+        self.stopped.clone().map_or(Ok(()), |reason| Err(LakeError::Stopped(reason).into()))
+    }
+}
+
 impl Writer {
     /// Opens the lake for writing, creating it if need be, and finishes a half-published flush.
     pub fn open(lake: &Lake) -> Result<Self> {
         let writer = Self::recover(lake)?;
         let owner = writer.head().owner.clone();
         ensure!(owner.url == lake.location().url, LakeError::Copied(owner.url.clone()));
+        if writer.claim.displaces_a_writer() {
+            writer.fence()?;
+        }
         // Ingestion can go on without it, and the next flush reports it.
         if let Err(error) = writer.publish(&mut writer.flushed.lock()) {
             tracing::warn!("{error:#}");
@@ -82,8 +97,8 @@ impl Writer {
     }
 
     fn recover(lake: &Lake) -> Result<Self> {
-        let lock = lock_folder(lake)?;
-        let number = match lake.numbers()?.pop() {
+        let claim = Claim::take(lake)?;
+        let number = match lake.stored_numbers()?.pop() {
             Some(number) => number,
             None => Flushed::create(lake, new_owner(lake)).map(|()| 0)?,
         };
@@ -103,8 +118,32 @@ impl Writer {
                 stopped: None,
             }),
             flushed: Mutex::new(flushed),
-            _lock: lock,
+            rewrites: Mutex::default(),
+            upkeep: Mutex::default(),
+            claim,
         })
+    }
+
+    /// Takes the number that an earlier writer would commit next, which stops it.
+    fn fence(&self) -> Result<()> {
+        let mut next = (*self.head()).clone();
+        next.number += 1;
+        let content =
+            Content::Commit { tables: Vec::new(), dropped: Vec::new(), state: Vec::new() };
+        let body = BodyWriter::default();
+        self.append(&mut self.log.lock(), next, BTreeMap::new(), Value::Null, content, body)
+            .map(drop)
+    }
+
+    /// Fails if another writer has taken over, or the last commit's outcome is unknown.
+    pub fn confirm(&self) -> Result<()> {
+        let log = self.log.lock();
+        log.ensure_running()?;
+        let next = self.head().number + 1;
+        let displaced =
+            self.lake.try_entry(next)?.is_some() || Floor::read(&self.lake)?.number > next;
+        ensure!(!displaced, LakeError::Stopped("another writer has taken over".into()));
+        Ok(())
     }
 
     pub fn lake(&self) -> &Lake {
@@ -116,10 +155,10 @@ impl Writer {
         self.head.read().clone()
     }
 
-    /// Whether anything was committed after the last flush started.
+    /// Whether anything was committed or compacted after the last flush started.
     pub fn needs_flush(&self) -> bool {
         let log = self.log.lock();
-        log.commit > log.flushed_snapshot
+        log.commit > log.flushed_snapshot || !self.rewrites.lock().is_empty()
     }
 
     /// Makes the changes durable as the next snapshot; with none, gives the present one.
@@ -162,9 +201,7 @@ impl Writer {
         content: Content,
         body: BodyWriter,
     ) -> Result<Arc<Snapshot>> {
-        if let Some(reason) = &log.stopped {
-            bail!(LakeError::Stopped(reason.clone()));
-        }
+        log.ensure_running()?;
         next.created_at = self.lake.clock().now().max(next.created_at);
         let (kind, flush) = match content {
             Content::Commit { .. } => (RecordKind::Commit, log.flush),
@@ -172,7 +209,13 @@ impl Writer {
         };
         let record = Record { tables, note, ..Record::new(next.number, next.created_at, kind) };
         let bytes = body.seal(&Header { record, flush, content })?;
-        let failure = match self.lake.location().create(&log_path(next.number), &bytes) {
+        let created = self.lake.location().create(&log_path(next.number), &bytes);
+        // A writer that slept through its successor's expiry finds the name free again.
+        let created = created.and_then(|created| {
+            Ok(created
+                && (self.claim.is_exclusive() || Floor::read(&self.lake)?.number <= next.number))
+        });
+        let failure = match created {
             Ok(true) => {
                 let next = Arc::new(next);
                 let _previous = std::mem::replace(&mut *self.head.write(), next.clone());
@@ -188,22 +231,6 @@ impl Writer {
 
 fn new_owner(lake: &Lake) -> Owner {
     Owner { lake_id: Uuid::new_v4(), url: lake.location().url.clone() }
-}
-
-/// Put-if-absent is what keeps a lake safe. This lock refuses a second writer before it can
-/// displace the first.
-fn lock_folder(lake: &Lake) -> Result<Option<File>> {
-    let Some(folder) = &lake.location().folder else { return Ok(None) };
-    let path = folder.join("writer.lock");
-    let context = || format!("cannot lock {}", path.display());
-    let lock = File::create(&path).with_context(context)?;
-    match lock.try_lock() {
-        Err(TryLockError::WouldBlock) => bail!(LakeError::Busy(folder.display().to_string())),
-        locked => locked.with_context(context)?,
-    }
-    // Holds only what a killed writer had not finished.
-    std::fs::remove_dir_all(folder.join(STAGING_FOLDER)).ok();
-    Ok(Some(lock))
 }
 
 fn apply_draft(

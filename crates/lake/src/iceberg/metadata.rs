@@ -54,6 +54,12 @@ pub(super) fn document(table: &Table, published: &Published) -> Value {
     })
 }
 
+/// Other engines note the version that they built on, and Lakefeed notes none.
+pub(super) fn is_ours(document: &[u8]) -> bool {
+    serde_json::from_slice::<Value>(document)
+        .is_ok_and(|parsed| parsed["metadata-log"] == json!([]))
+}
+
 pub(super) fn schema(shape: &Shape) -> Value {
     json!({"type": "struct", "schema-id": shape.revision, "fields": fields(&shape.columns)})
 }

@@ -12,7 +12,7 @@ mod metadata;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use deletes::account_deletes;
@@ -63,6 +63,15 @@ impl Published {
         self.files.extend(files.iter().map(|file| (file.meta.path.clone(), whole)));
     }
 
+    /// Its objects beside the data files, each with its checksum if it has one.
+    pub(crate) fn objects(&self, table: &str) -> Vec<(String, Option<u64>)> {
+        let document = self.manifests.first().map(|_| document_path(table, self.version));
+        let metadata = self.manifests.iter().cloned().chain(document).map(|path| (path, None));
+        metadata
+            .chain(self.deletes.iter().map(|file| (file.path.clone(), Some(file.checksum))))
+            .collect()
+    }
+
     pub(crate) fn has_file(&self, file: &DataFile) -> bool {
         self.files.contains_key(&file.meta.path)
     }
@@ -73,19 +82,34 @@ pub(crate) fn publish(FlushedTable { table, published }: &FlushedTable) -> Resul
     if table.is_hidden() {
         return Ok(());
     }
-    let (location, version) = (table.lake().location(), published.version.to_string());
+    let location = table.lake().location();
     let hint = format!("{}/metadata/version-hint.text", table.folder());
-    if location.try_get(&hint)?.is_some_and(|hinted| hinted == version) {
+    let hinted = location.try_get(&hint)?;
+    let hinted = hinted.and_then(|text| std::str::from_utf8(&text).ok()?.parse::<u64>().ok());
+    if hinted == Some(published.version) {
         return Ok(());
     }
-    let path = format!("{}/metadata/v{version}.metadata.json", table.folder());
-    ensure!(
-        location
-            .create(&path, &serde_json::to_vec(&metadata::document(table, published))?.into())?,
-        "another engine wrote {}\nhint: Lakefeed must be the table's only writer; remove that file",
-        location.url_of(&path)
-    );
-    location.put(&hint, version.into())
+    let refuse = |version: u64| {
+        anyhow!(
+            "another engine wrote {}\nhint: Lakefeed must be the table's only writer; remove that file",
+            location.url_of(&document_path(table.name(), version))
+        )
+    };
+    // A version that we failed to publish may be the one that another engine took.
+    if let Some(skipped) = hinted.map(|hinted| hinted + 1).filter(|next| *next < published.version)
+        && let Some(document) = location.try_get(&document_path(table.name(), skipped))?
+        && !metadata::is_ours(&document)
+    {
+        return Err(refuse(skipped));
+    }
+    let document = serde_json::to_vec(&metadata::document(table, published))?.into();
+    let path = document_path(table.name(), published.version);
+    ensure!(location.create(&path, &document)?, refuse(published.version));
+    location.put(&hint, published.version.to_string().into())
+}
+
+fn document_path(table: &str, version: u64) -> String {
+    format!("{}/metadata/v{version}.metadata.json", table_folder(table))
 }
 
 /// Hides a dropped table from other engines.
