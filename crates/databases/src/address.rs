@@ -12,11 +12,13 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const KEEPALIVE: Duration = Duration::from_secs(30);
 const PARAMETERS: &str = "sslmode, sslrootcert, sslcert and sslkey";
 
 /// A connection, encrypted or not.
@@ -108,6 +110,8 @@ impl Address {
         let stream = async { tokio::time::timeout(CONNECT_TIMEOUT, connecting).await? };
         let stream = stream.await.with_context(|| format!("cannot connect to {self}"))?;
         stream.set_nodelay(true)?;
+        // A query may be silent for long, so only the kernel can tell that its server is gone.
+        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
         Ok(stream)
     }
 

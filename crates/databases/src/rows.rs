@@ -42,10 +42,6 @@ impl Rows {
         }
     }
 
-    pub fn shape(&self) -> &Arc<Shape> {
-        &self.shape
-    }
-
     /// In the order of the shape's columns.
     #[inline]
     pub fn columns(&mut self) -> &mut [ColumnBuilder] {

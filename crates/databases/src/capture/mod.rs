@@ -108,13 +108,7 @@ impl<P: Position> Capture<P> {
         &self.position
     }
 
-    /// Marks a place between transactions. Call it at each one, captured or not.
-    #[inline]
-    pub fn boundary(&mut self, position: P) {
-        self.advance(|current| *current = position);
-    }
-
-    /// Like [`Capture::boundary`], for a position that is costly to build anew.
+    /// Moves to the next place between transactions. Call it at each one, captured or not.
     #[inline]
     pub fn advance(&mut self, step: impl FnOnce(&mut P)) {
         if self.pump.halted {
@@ -125,6 +119,11 @@ impl<P: Position> Capture<P> {
         self.in_transaction = false;
         self.pass_copy_position();
         self.halt_at_goal();
+    }
+
+    /// Has the position stored without the usual wait, even if no table changed.
+    pub fn checkpoint_soon(&mut self) {
+        self.pump.checkpoint_wanted = true;
     }
 
     /// When the source committed the transaction at hand, in microseconds since 1970.
@@ -143,6 +142,12 @@ impl<P: Position> Capture<P> {
 
     pub fn table(&self, id: TableId) -> &Table {
         &self.members[id.0].table
+    }
+
+    /// Whether it is among the tables that the last survey found.
+    pub fn is_selected(&self, id: TableId) -> bool {
+        let target = &self.targets[self.members[id.0].target];
+        target.phase != Phase::Unselected && target.members.contains(&id)
     }
 
     /// Changes whenever a table is added, or takes a form that the log did not give it.
@@ -211,9 +216,11 @@ impl<P: Position> Capture<P> {
         let wanted = self.begin_change(id)?;
         let table = Table { shape: Arc::new(shape), ..self.table(id).clone() };
         let before = self.set_table(id, table);
-        if !wanted || self.is_copying(id) {
-            // Rows that are spooled in another shape than the copy's are caught at the hand-over.
+        if !wanted {
             return Ok(());
+        }
+        if self.is_copying(id) {
+            return self.spool(id, Spooled::Break);
         }
         let member = &self.members[id.0];
         let target = &mut self.targets[member.target];
@@ -241,19 +248,6 @@ impl<P: Position> Capture<P> {
         }
         self.request_copy(self.members[id.0].target, reason);
         self.surveyor.hurry();
-        Ok(())
-    }
-
-    /// Stops the table until a person resyncs it.
-    pub fn stop(&mut self, id: TableId, reason: &str) -> Result<()> {
-        if self.is_copying(id) {
-            return self.copy_again(id, reason);
-        }
-        if self.begin_change(id)? {
-            let target = self.members[id.0].target;
-            self.targets[target].stored.stopped = Some(reason.into());
-            self.await_resync(target);
-        }
         Ok(())
     }
 

@@ -41,6 +41,7 @@ pub struct Pump<P> {
     /// The goal is reached and nothing more may be taken.
     pub halted: bool,
     pub committed_at: Option<i64>,
+    pub checkpoint_wanted: bool,
     pub durable: watch::Sender<P>,
     /// An error that arose where it could not be returned.
     pub failure: Option<anyhow::Error>,
@@ -66,6 +67,7 @@ impl<P: Position> Pump<P> {
             written: Vec::new(),
             halted: false,
             committed_at: None,
+            checkpoint_wanted: false,
             durable: watch::Sender::new(position.clone()),
             failure: None,
             pending_bytes: 0,
@@ -175,8 +177,8 @@ impl<P: Position> Capture<P> {
         if self.pump.has_changes() {
             return waited >= BACKLOG_DELIVERY_INTERVAL || self.pump.lag_micros() < BACKLOG_MICROS;
         }
-        self.targets.iter().any(|target| target.unsaved)
-            || waited >= QUIET_CHECKPOINT_INTERVAL && self.position != self.pump.sent
+        let due = self.pump.checkpoint_wanted || waited >= QUIET_CHECKPOINT_INTERVAL;
+        due && self.position != self.pump.sent || self.targets.iter().any(|target| target.unsaved)
     }
 
     fn has_reached_goal(&self) -> bool {
@@ -268,6 +270,7 @@ impl<P: Position> Capture<P> {
             let position = self.position.clone();
             self.pump.sent = position.clone();
             self.pump.sent_at = Instant::now();
+            self.pump.checkpoint_wanted = false;
             self.pump
                 .commits
                 .push_back(Box::pin(committed.snapshot().map(|done| done.map(|_| position))));
