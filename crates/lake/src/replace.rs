@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch};
+use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 
 use crate::conform::conform_batch;
@@ -29,12 +29,23 @@ impl Replacement {
         Self { unmatched: scope, ignored_columns, index: None }
     }
 
+    /// The rows of the scope that have not come again so far.
+    pub fn unmatched(&self) -> &IdSet {
+        &self.unmatched
+    }
+
     /// The rows of the batch that no stored row stands for, in the table's schema.
     pub fn new_rows(&mut self, table: &Table, batch: &RecordBatch) -> Result<RecordBatch> {
         let batch = conform_batch(batch, table.schema())?;
         if self.unmatched.is_empty() {
             return Ok(batch);
         }
+        let is_new = BooleanArray::from_iter(self.pair(table, &batch)?.iter().map(Option::is_none));
+        Ok(filter_record_batch(&batch, &is_new)?)
+    }
+
+    /// For each row of a batch in the table's schema, the stored row that stands for it.
+    pub fn pair(&mut self, table: &Table, batch: &RecordBatch) -> Result<Vec<Option<u64>>> {
         let mut columns = table.all_columns();
         columns
             .retain(|column| !self.ignored_columns.contains(table.schema().field(*column).name()));
@@ -61,14 +72,13 @@ impl Replacement {
         }
         // After a collision of hashes the row is merely stored anew.
         let equal = keys_comparator(&values, table.take(&ids, &columns)?.columns())?;
-        let mut is_new = BooleanBufferBuilder::new(batch.num_rows());
-        is_new.append_n(batch.num_rows(), true);
+        let mut pairs = vec![None; batch.num_rows()];
         let matched = (0..ids.len()).filter(|pair| equal(rows[*pair], *pair)).map(|pair| {
-            is_new.set_bit(rows[pair], false);
+            pairs[rows[pair]] = Some(ids[pair]);
             ids[pair]
         });
         self.unmatched = self.unmatched.minus(&matched.collect());
-        Ok(filter_record_batch(&batch, &BooleanArray::new(is_new.finish(), None))?)
+        Ok(pairs)
     }
 
     /// Appends the batch's new rows.
