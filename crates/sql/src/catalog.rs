@@ -1,0 +1,210 @@
+//! The names that SQL can use.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::view::ViewTable;
+use datafusion::catalog::{CatalogProvider, MemTable, SchemaProvider, TableProvider};
+use datafusion::common::Result;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use itertools::Itertools;
+use lakefeed_lake::Table;
+
+use crate::error::external;
+use crate::scan::LakeTable;
+use crate::types::{conform, sql_schema};
+use crate::{Reference, Session, SqlError, parse};
+
+type Compute = Arc<dyn Fn() -> anyhow::Result<RecordBatch> + Send + Sync>;
+
+#[derive(Clone)]
+enum Entry {
+    Table { table: Table, key: Vec<String> },
+    View(Arc<str>),
+    Computed(SchemaRef, Compute),
+}
+
+/// Tables and views by their `schema.name`. Cheap to clone. Adding a name again replaces it.
+#[derive(Clone, Default)]
+pub struct Catalog(Arc<BTreeMap<String, Entry>>);
+
+impl Catalog {
+    /// `key` lists columns that are known to be unique together, or is empty.
+    pub fn add_table(&mut self, name: impl Into<String>, table: Table, key: &[String]) {
+        self.add(name.into(), Entry::Table { table, key: key.to_vec() });
+    }
+
+    pub fn add_view(&mut self, name: impl Into<String>, sql: impl AsRef<str>) {
+        self.add(name.into(), Entry::View(sql.as_ref().into()));
+    }
+
+    /// A table whose rows are made each time a query reads it.
+    pub fn add_computed(
+        &mut self,
+        name: impl Into<String>,
+        schema: SchemaRef,
+        rows: impl Fn() -> anyhow::Result<RecordBatch> + Send + Sync + 'static,
+    ) {
+        self.add(name.into(), Entry::Computed(schema, Arc::new(rows)));
+    }
+
+    fn add(&mut self, name: String, entry: Entry) {
+        Arc::make_mut(&mut self.0).insert(name, entry);
+    }
+
+    pub fn table(&self, name: &str) -> Option<&Table> {
+        self.keyed_table(name).map(|(table, _)| table)
+    }
+
+    pub(crate) fn keyed_table(&self, name: &str) -> Option<(&Table, &[String])> {
+        match self.0.get(name)? {
+            Entry::Table { table, key } => Some((table, key)),
+            _ => None,
+        }
+    }
+
+    /// Refuses a name that is not here, and suggests the one that was likely meant.
+    pub(crate) fn check(&self, reference: &Reference) -> Result<(), SqlError> {
+        let name = reference.name.strip_prefix("lakefeed.").filter(|rest| rest.contains('.'));
+        let name = name.unwrap_or(&reference.name);
+        if self.0.contains_key(name) || name.starts_with("information_schema.") {
+            return Ok(());
+        }
+        let distance = |known: &&String| match known.split_once('.') {
+            Some((_, table)) if table == name => 0,
+            _ => strsim::damerau_levenshtein(known, name),
+        };
+        let nearest = self.0.keys().min_by_key(distance).filter(|known| distance(known) <= 3);
+        let hint = nearest.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
+        let message = format!("there is no table {name}{hint}");
+        Err(SqlError { message, place: Some(reference.place()) })
+    }
+}
+
+/// Shows a catalog, or one schema of it, to DataFusion.
+#[derive(Clone)]
+pub(crate) struct Provider {
+    pub session: Session,
+    pub catalog: Catalog,
+    /// The views that are being expanded, outermost first.
+    pub views: Vec<String>,
+    pub schema: String,
+}
+
+impl fmt::Debug for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.catalog.0.keys()).finish()
+    }
+}
+
+impl Provider {
+    pub(crate) fn new(session: &Session, catalog: &Catalog) -> Self {
+        let (session, catalog) = (session.clone(), catalog.clone());
+        Self { session, catalog, views: Vec::new(), schema: String::new() }
+    }
+
+    fn entry(&self, table: &str) -> Option<&Entry> {
+        self.catalog.0.get(&format!("{}.{table}", self.schema))
+    }
+
+    fn names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.catalog.0.keys().filter_map(|name| name.split_once('.'))
+    }
+
+    async fn view(&self, name: String, sql: &str) -> Result<ViewTable, SqlError> {
+        if self.views.contains(&name) {
+            return Err(SqlError::new(format!("the view {name} reads itself")));
+        }
+        let mut inner = self.clone();
+        inner.views.push(name.clone());
+        let planned = async { inner.plan_select(parse::select(sql)?).await };
+        match planned.await {
+            Ok((_, plan)) => Ok(ViewTable::new(plan, Some(sql.to_owned()))),
+            Err(error) => Err(SqlError::new(format!("in the view {name}: {error}"))),
+        }
+    }
+}
+
+impl CatalogProvider for Provider {
+    fn schema_names(&self) -> Vec<String> {
+        self.names().map(|(schema, _)| schema.to_owned()).unique().collect()
+    }
+
+    fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
+        Some(Arc::new(Self { schema: name.to_owned(), ..self.clone() }))
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for Provider {
+    fn table_names(&self) -> Vec<String> {
+        let own = self.names().filter(|(schema, _)| *schema == self.schema);
+        own.map(|(_, table)| table.to_owned()).collect()
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        self.entry(name).is_some()
+    }
+
+    async fn table_type(&self, name: &str) -> Result<Option<TableType>> {
+        Ok(self.entry(name).map(|entry| match entry {
+            Entry::View(_) => TableType::View,
+            _ => TableType::Base,
+        }))
+    }
+
+    async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        let zone = self.session.zone();
+        Ok(Some(match self.entry(name) {
+            None => return Ok(None),
+            Some(Entry::Table { table, .. }) => Arc::new(LakeTable::new(table.clone(), zone)),
+            Some(Entry::View(sql)) => {
+                Arc::new(self.view(format!("{}.{name}", self.schema), sql).await?)
+            }
+            Some(Entry::Computed(schema, rows)) => {
+                Arc::new(Computed { schema: sql_schema(schema, zone), rows: rows.clone() })
+            }
+        }))
+    }
+}
+
+struct Computed {
+    schema: SchemaRef,
+    rows: Compute,
+}
+
+impl fmt::Debug for Computed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Computed")
+    }
+}
+
+#[async_trait]
+impl TableProvider for Computed {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn datafusion::catalog::Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let compute = self.rows.clone();
+        let rows = tokio::task::spawn_blocking(move || compute()).await;
+        let rows = rows.map_err(anyhow::Error::from).flatten().map_err(external)?;
+        let table = MemTable::try_new(self.schema(), vec![vec![conform(&self.schema, &rows)?]])?;
+        table.scan(state, projection, filters, limit).await
+    }
+}

@@ -1,0 +1,267 @@
+//! Hashing and comparing rows of columns. NULL equals NULL here, and floats compare by their bits.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, DynComparator, StringArray, UInt32Array,
+    make_comparator,
+};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::{SortOptions, take_arrays};
+use arrow::datatypes::{ArrowNativeType, DataType, Schema};
+use datafusion::common::hash_utils::{RandomState, create_hashes};
+use datafusion::logical_expr::EmitTo;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+/// Marks a row that belongs to no group.
+pub(super) const NO_GROUP: u32 = u32::MAX;
+
+enum Values {
+    Four([ScalarBuffer<u32>; 2]),
+    Eight([ScalarBuffer<u64>; 2]),
+    Sixteen([ScalarBuffer<i128>; 2]),
+    Text(Box<[StringArray; 2]>),
+    Other(DynComparator),
+}
+
+/// Tells whether a row of some columns equals a row of others of the same types.
+pub(super) struct Equal(Vec<([Option<NullBuffer>; 2], Values)>);
+
+fn words<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
+    let data = array.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+impl Equal {
+    pub(super) fn new(left: &[ArrayRef], right: &[ArrayRef]) -> Result<Self> {
+        let column = |(left, right): (&ArrayRef, &ArrayRef)| -> Result<_> {
+            let both = [left, right];
+            let values = match (left.data_type().primitive_width(), left.data_type()) {
+                (Some(4), _) => Values::Four(both.map(words)),
+                (Some(8), DataType::Interval(_)) | (Some(16), DataType::Interval(_)) => {
+                    Values::Other(make_comparator(left, right, SortOptions::default())?)
+                }
+                (Some(8), _) => Values::Eight(both.map(words)),
+                (Some(16), _) => Values::Sixteen(both.map(words)),
+                (_, DataType::Utf8) => Values::Text(both.map(|a| a.as_string().clone()).into()),
+                (_, DataType::Null) => Values::Other(Box::new(|_, _| std::cmp::Ordering::Equal)),
+                _ => Values::Other(make_comparator(left, right, SortOptions::default())?),
+            };
+            Ok((both.map(|array| array.nulls().filter(|n| n.null_count() > 0).cloned()), values))
+        };
+        Ok(Self(left.iter().zip(right).map(column).collect::<Result<_>>()?))
+    }
+
+    #[inline]
+    pub(super) fn rows(&self, left: usize, right: usize) -> bool {
+        let is_null =
+            |nulls: &Option<NullBuffer>, row| nulls.as_ref().is_some_and(|n| n.is_null(row));
+        self.0.iter().all(|(nulls, values)| {
+            match (is_null(&nulls[0], left), is_null(&nulls[1], right), values) {
+                (false, false, Values::Four([a, b])) => a[left] == b[right],
+                (false, false, Values::Eight([a, b])) => a[left] == b[right],
+                (false, false, Values::Sixteen([a, b])) => a[left] == b[right],
+                (false, false, Values::Text(text)) => text[0].value(left) == text[1].value(right),
+                (false, false, Values::Other(compare)) => compare(left, right).is_eq(),
+                (left_null, right_null, _) => left_null == right_null,
+            }
+        })
+    }
+}
+
+fn hashes(columns: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
+    let mut hashes = vec![0; rows];
+    create_hashes(columns, &RandomState::default(), &mut hashes)?;
+    Ok(hashes)
+}
+
+/// The rows of some columns, grouped by equal values. Without columns all rows form one group.
+pub(super) struct Groups {
+    columns: Vec<ArrayRef>,
+    /// The first row of each group, beside some bits of its hash that spare most comparisons.
+    table: HashTable<(u32, u32)>,
+    group_of_row: Vec<u32>,
+    first_rows: Vec<u32>,
+}
+
+impl Groups {
+    pub(super) fn new(columns: Vec<ArrayRef>, rows: usize) -> Result<Self> {
+        let hashes = hashes(&columns, rows)?;
+        let equal = Equal::new(&columns, &columns)?;
+        let mut table = HashTable::with_capacity(rows);
+        let (mut group_of_row, mut first_rows) = (Vec::with_capacity(rows), Vec::new());
+        for (row, &hash) in hashes.iter().enumerate() {
+            let tag = (hash >> 24) as u32;
+            let same = |&(first, bits): &(u32, u32)| bits == tag && equal.rows(row, first as usize);
+            let group = match table.entry(hash, same, |&(first, _)| hashes[first as usize]) {
+                Entry::Occupied(entry) => group_of_row[entry.get().0 as usize],
+                Entry::Vacant(entry) => {
+                    entry.insert((row as u32, tag));
+                    first_rows.push(row as u32);
+                    first_rows.len() as u32 - 1
+                }
+            };
+            group_of_row.push(group);
+        }
+        Ok(Self { columns, table, group_of_row, first_rows })
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.first_rows.len()
+    }
+
+    pub(super) fn of_rows(&self) -> &[u32] {
+        &self.group_of_row
+    }
+
+    fn is_unique(&self) -> bool {
+        self.count() == self.group_of_row.len()
+    }
+
+    /// The values of each group.
+    pub(super) fn keys(&self) -> Result<Vec<ArrayRef>> {
+        if self.is_unique() {
+            Ok(self.columns.clone())
+        } else {
+            pick(&self.columns, &self.first_rows)
+        }
+    }
+
+    /// The group that equals each of these rows, or [`NO_GROUP`].
+    pub(super) fn find(&self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        let equal = Equal::new(columns, &self.columns)?;
+        let unique = self.is_unique();
+        let group = |(row, hash): (usize, u64)| {
+            let tag = (hash >> 24) as u32;
+            let same = |&(first, bits): &(u32, u32)| bits == tag && equal.rows(row, first as usize);
+            match self.table.find(hash, same) {
+                Some(&(first, _)) if unique => first,
+                Some(&(first, _)) => self.group_of_row[first as usize],
+                None => NO_GROUP,
+            }
+        };
+        Ok(hashes(columns, rows)?.into_iter().enumerate().map(group).collect())
+    }
+
+    pub(super) fn members(&self) -> Members {
+        if self.is_unique() {
+            return Members::default();
+        }
+        let mut starts = vec![0u32; self.count() + 1];
+        self.group_of_row.iter().for_each(|group| starts[*group as usize] += 1);
+        (1..starts.len()).for_each(|group| starts[group] += starts[group - 1]);
+        let mut rows = vec![0; self.group_of_row.len()];
+        for (row, group) in self.group_of_row.iter().enumerate().rev() {
+            starts[*group as usize] -= 1;
+            rows[starts[*group as usize] as usize] = row as u32;
+        }
+        Members { starts, rows }
+    }
+}
+
+/// The rows of each group. Empty when each row is its own group.
+#[derive(Default)]
+pub(super) struct Members {
+    starts: Vec<u32>,
+    rows: Vec<u32>,
+}
+
+impl Members {
+    #[inline]
+    pub(super) fn of<'a>(&'a self, group: &'a u32) -> &'a [u32] {
+        match *group as usize {
+            _ if *group == NO_GROUP => &[],
+            _ if self.starts.is_empty() => std::slice::from_ref(group),
+            at => &self.rows[self.starts[at] as usize..self.starts[at + 1] as usize],
+        }
+    }
+}
+
+/// Numbers the distinct keys of many batches in the order they are first seen.
+pub(super) struct KeySet {
+    /// `None` without key columns, when there is one key as soon as there is a row.
+    values: Option<Box<dyn GroupValues>>,
+    count: usize,
+    numbers: Vec<usize>,
+}
+
+impl KeySet {
+    pub(super) fn new(keys: Schema) -> Result<Self> {
+        let values = (!keys.fields().is_empty())
+            .then(|| new_group_values(Arc::new(keys), &GroupOrdering::None))
+            .transpose()?;
+        Ok(Self { values, count: 0, numbers: Vec::new() })
+    }
+
+    /// Returns each row's key number, and how many keys there now are.
+    pub(super) fn insert(&mut self, keys: &[ArrayRef], rows: usize) -> Result<(&[usize], usize)> {
+        self.numbers.clear();
+        self.count = match &mut self.values {
+            Some(values) => {
+                values.intern(keys, &mut self.numbers)?;
+                values.len()
+            }
+            None => {
+                self.numbers.resize(rows, 0);
+                1
+            }
+        };
+        Ok((&self.numbers, self.count))
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        self.values.as_ref().map_or(0, |values| values.size())
+    }
+
+    pub(super) fn into_keys(self) -> Result<Vec<ArrayRef>> {
+        Ok(self.values.map(|mut values| values.emit(EmitTo::All)).transpose()?.unwrap_or_default())
+    }
+}
+
+pub(super) fn pick(columns: &[ArrayRef], rows: &[u32]) -> Result<Vec<ArrayRef>> {
+    Ok(take_arrays(columns, &UInt32Array::from(rows.to_vec()), None)?)
+}
+
+pub(super) fn select(columns: &[ArrayRef], which: &[usize]) -> Vec<ArrayRef> {
+    which.iter().map(|column| columns[*column].clone()).collect()
+}
+
+pub(super) fn mask(rows: usize, test: impl FnMut(usize) -> bool) -> BooleanArray {
+    arrow::buffer::BooleanBuffer::collect_bool(rows, test).into()
+}
+
+/// The rows in which no column is NULL, if there are others.
+pub(super) fn without_nulls(columns: &[ArrayRef]) -> Option<NullBuffer> {
+    let union = |all: Option<NullBuffer>, column: &ArrayRef| {
+        NullBuffer::union(all.as_ref(), column.logical_nulls().as_ref())
+    };
+    columns.iter().fold(None, union).filter(|nulls| nulls.null_count() > 0)
+}
+
+/// Cancels equal rows of two multisets, and returns which rows of each are left.
+pub(super) fn cancel(
+    (first, first_rows): (&[ArrayRef], usize),
+    (second, second_rows): (&[ArrayRef], usize),
+) -> Result<[BooleanArray; 2]> {
+    let groups = Groups::new(first.to_vec(), first_rows)?;
+    let mut spare = vec![0u32; groups.count()];
+    groups.of_rows().iter().for_each(|group| spare[*group as usize] += 1);
+    let mut use_up = |group: u32| match spare.get_mut(group as usize) {
+        Some(count @ 1..) => {
+            *count -= 1;
+            true
+        }
+        _ => false,
+    };
+    let found = groups.find(second, second_rows)?;
+    let second_left = mask(second_rows, |row| !use_up(found[row]));
+    Ok([mask(first_rows, |row| use_up(groups.of_rows()[row])), second_left])
+}

@@ -1,0 +1,247 @@
+//! Lake tables as DataFusion reads them: by column, in parallel, and without the files whose
+//! statistics rule them out.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, UInt64Array, new_null_array};
+use arrow::compute::concat;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{Column, DFSchema, Result, ScalarValue, Statistics};
+use datafusion::datasource::source::{DataSource, DataSourceExec};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_expr::projection::ProjectionExprs;
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use datafusion::physical_plan::stream::RecordBatchReceiverStream;
+use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
+use lakefeed_lake::{ColumnStatistics, Part, Table};
+
+use crate::error::external;
+use crate::incremental::slices;
+use crate::types::{conform, convert, sql_schema};
+
+/// A thread of its own does not pay for fewer rows than this.
+const ROWS_PER_PARTITION: usize = 32 << 10;
+
+#[derive(Debug)]
+pub(crate) struct LakeTable {
+    table: Table,
+    schema: SchemaRef,
+}
+
+impl LakeTable {
+    pub(crate) fn new(table: Table, zone: &Arc<str>) -> Self {
+        Self { schema: sql_schema(table.schema(), zone), table }
+    }
+
+    /// Which parts may hold rows that pass the filter.
+    fn prune(&self, state: &dyn Session, filter: Expr, parts: &[Part]) -> Result<Vec<bool>> {
+        let schema = DFSchema::try_from(self.schema.clone())?;
+        let predicate = state.create_physical_expr(unnormalize_col(filter), &schema)?;
+        let pruning = PruningPredicateBuilder::new().with_file_schema(self.schema.clone());
+        pruning.try_build(predicate)?.prune(&PartStatistics { parts, schema: &self.schema })
+    }
+}
+
+#[async_trait]
+impl TableProvider for LakeTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or_else(|| self.table.all_columns());
+        let mut parts = self.table.parts();
+        let all_parts = parts.len();
+        // A filter that statistics cannot judge prunes nothing, and is applied above all the same.
+        if !self.table.files().is_empty()
+            && let Some(filter) = conjunction(filters.iter().cloned())
+            && let Ok(wanted) = self.prune(state, filter, &parts)
+        {
+            let mut wanted = wanted.into_iter();
+            parts.retain(|_| wanted.next().unwrap_or(true));
+        }
+        let stored_rows: usize = parts.iter().map(Part::stored_rows).sum();
+        let live_rows = self.table.rows() as usize;
+        let rows = match parts.len() == all_parts {
+            true => Precision::Exact(live_rows),
+            false => Precision::Inexact(stored_rows.min(live_rows)),
+        };
+        let count = (stored_rows / ROWS_PER_PARTITION).min(parts.len());
+        let mut partitions =
+            vec![(0, Vec::new()); count.clamp(1, state.config().target_partitions())];
+        for part in parts {
+            if let Some((rows, least_busy)) = partitions.iter_mut().min_by_key(|(rows, _)| *rows) {
+                *rows += part.stored_rows();
+                least_busy.push(part);
+            }
+        }
+        Ok(DataSourceExec::from_data_source(Scan {
+            name: self.table.name().to_owned(),
+            schema: Arc::new(self.schema.project(&columns)?),
+            partitions: partitions.into_iter().map(|(_, parts)| parts).collect(),
+            all_parts,
+            columns,
+            rows,
+        }))
+    }
+}
+
+struct PartStatistics<'a> {
+    parts: &'a [Part],
+    schema: &'a SchemaRef,
+}
+
+impl PartStatistics<'_> {
+    fn bounds(
+        &self,
+        column: &Column,
+        bound: fn(ColumnStatistics) -> Option<ArrayRef>,
+    ) -> Option<ArrayRef> {
+        let (position, field) = self.schema.column_with_name(&column.name)?;
+        // Bounds leave out NaN, which SQL sorts above every number.
+        if field.data_type().is_floating() {
+            return None;
+        }
+        let of_part = |part: &Part| {
+            let known = part.statistics(position).and_then(bound);
+            let known = known.and_then(|value| convert(&value, field.data_type()).ok());
+            known.unwrap_or_else(|| new_null_array(field.data_type(), 1))
+        };
+        let values: Vec<_> = self.parts.iter().map(of_part).collect();
+        concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()
+    }
+}
+
+impl PruningStatistics for PartStatistics<'_> {
+    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.bounds(column, |statistics| statistics.min)
+    }
+
+    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.bounds(column, |statistics| statistics.max)
+    }
+
+    fn num_containers(&self) -> usize {
+        self.parts.len()
+    }
+
+    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
+        let (position, field) = self.schema.column_with_name(&column.name)?;
+        let counts = self.parts.iter().map(|part| Some(part.statistics(position)?.nulls));
+        (!field.data_type().is_nested()).then(|| Arc::new(counts.collect::<UInt64Array>()) as _)
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        let counts = self.parts.iter().map(|part| Some(part.statistics(0)?.rows));
+        Some(Arc::new(counts.collect::<UInt64Array>()))
+    }
+
+    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
+    }
+}
+
+#[derive(Debug)]
+struct Scan {
+    name: String,
+    schema: SchemaRef,
+    columns: Vec<usize>,
+    partitions: Vec<Vec<Part>>,
+    all_parts: usize,
+    rows: Precision<usize>,
+}
+
+impl DataSource for Scan {
+    fn open(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let (parts, columns) = (self.partitions[partition].clone(), self.columns.clone());
+        let (schema, batch_rows) = (self.schema.clone(), context.session_config().batch_size());
+        let mut stream = RecordBatchReceiverStream::builder(schema.clone(), 4);
+        let sender = stream.tx();
+        stream.spawn_blocking(move || {
+            for part in parts {
+                for batch in part.read(&columns).map_err(external)? {
+                    let batch = conform(&schema, &batch.map_err(external)?)?;
+                    for (start, rows) in slices(batch.num_rows(), batch_rows) {
+                        if sender.blocking_send(Ok(batch.slice(start, rows))).is_err() {
+                            return Ok(());
+                        }
+                    }
+                }
+            }
+            Ok(())
+        });
+        Ok(stream.build())
+    }
+
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let parts: usize = self.partitions.iter().map(Vec::len).sum();
+        write!(f, "table={}, parts={parts} of {}", self.name, self.all_parts)
+    }
+
+    fn output_partitioning(&self) -> Partitioning {
+        Partitioning::UnknownPartitioning(self.partitions.len())
+    }
+
+    fn eq_properties(&self) -> EquivalenceProperties {
+        EquivalenceProperties::new(self.schema.clone())
+    }
+
+    fn partition_statistics(&self, partition: Option<usize>) -> Result<Arc<Statistics>> {
+        let rows = if partition.is_none() { self.rows } else { Precision::Absent };
+        Ok(Arc::new(Statistics::new_unknown(&self.schema).with_num_rows(rows)))
+    }
+
+    fn with_fetch(&self, _: Option<usize>) -> Option<Arc<dyn DataSource>> {
+        None
+    }
+
+    fn fetch(&self) -> Option<usize> {
+        None
+    }
+
+    fn try_swapping_with_projection(
+        &self,
+        _: &ProjectionExprs,
+    ) -> Result<Option<Arc<dyn DataSource>>> {
+        Ok(None)
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+}

@@ -1,0 +1,156 @@
+//! Where Lakefeed's SQL follows Postgres instead of DataFusion's defaults.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::functions::datetime::expr_fn::to_local_time;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
+use datafusion::optimizer::AnalyzerRule;
+use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
+use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
+use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
+
+use crate::functions::{checked, patterns};
+
+pub(crate) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
+    vec![
+        Arc::new(ResolveGroupingFunction::new()),
+        Arc::new(EachExpression { name: "align_operands", rewrite: align_operands }),
+        Arc::new(TypeCoercion::new()),
+        Arc::new(EachExpression { name: "strict_evaluation", rewrite: strict_evaluation }),
+    ]
+}
+
+/// Applies one rewrite to every expression of a plan, keeping the names of its columns.
+#[derive(Debug)]
+struct EachExpression {
+    name: &'static str,
+    rewrite: fn(Expr, &DFSchema) -> Result<Expr>,
+}
+
+impl AnalyzerRule for EachExpression {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let rewritten = plan.transform_up_with_subqueries(|plan| {
+            let schema = merge_schema(&plan.inputs());
+            let names = NamePreserver::new(&plan);
+            plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                let expr = expr.transform_up(|e| (self.rewrite)(e, &schema).map(Transformed::yes));
+                Ok(expr?.update_data(|expr| name.restore(expr)))
+            })?
+            .map_data(LogicalPlan::recompute_schema)
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+/// The operands of an expression that must have one type.
+fn operands(expr: &mut Expr) -> Vec<Vec<&mut Expr>> {
+    match expr {
+        Expr::BinaryExpr(binary) if binary.op != Operator::StringConcat => {
+            vec![vec![&mut *binary.left, &mut *binary.right]]
+        }
+        Expr::Between(range) => vec![vec![&mut *range.expr, &mut *range.low, &mut *range.high]],
+        Expr::InList(list) => vec![list.list.iter_mut().chain([&mut *list.expr]).collect()],
+        Expr::Case(case) => {
+            let (mut tests, mut results): (Vec<_>, Vec<_>) = case
+                .when_then_expr
+                .iter_mut()
+                .map(|(test, then)| (&mut **test, &mut **then))
+                .unzip();
+            tests.extend(case.expr.as_deref_mut());
+            results.extend(case.else_expr.as_deref_mut());
+            vec![tests, results]
+        }
+        Expr::ScalarFunction(call)
+            if matches!(call.name(), "coalesce" | "nvl" | "nullif" | "greatest" | "least") =>
+        {
+            vec![call.args.iter_mut().collect()]
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// A decimal that meets a float becomes a float, and a date that meets a timestamp takes its type.
+/// DataFusion would pick a decimal that fails on large floats, and nanoseconds that end in 2262.
+fn align_operands(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    for group in operands(&mut expr) {
+        let type_of = |operand: &&mut Expr| operand.get_type(schema).unwrap_or(DataType::Null);
+        let types: Vec<_> = group.iter().map(type_of).collect();
+        let has_float = types.iter().any(DataType::is_floating);
+        let timestamp = types.iter().find(|t| matches!(t, DataType::Timestamp(..)));
+        for (operand, own) in group.into_iter().zip(&types) {
+            let target = match timestamp {
+                _ if has_float && own.is_decimal() => &DataType::Float64,
+                Some(timestamp) if *own == DataType::Date32 => timestamp,
+                Some(timestamp) if matches!(operand, Expr::Literal(ScalarValue::Utf8(_), _)) => {
+                    timestamp
+                }
+                _ => continue,
+            };
+            *operand = cast(std::mem::take(operand), target.clone());
+        }
+    }
+    Ok(expr)
+}
+
+/// Integer overflow is an error, an instant becomes a wall-clock value in its own zone, and date
+/// patterns may be written as in Postgres or Spark.
+fn strict_evaluation(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let integer = |expr: &Expr| expr.get_type(schema).ok().filter(DataType::is_integer);
+    Ok(match expr {
+        Expr::BinaryExpr(binary)
+            if integer(&binary.left).is_some_and(|left| Some(left) == integer(&binary.right)) =>
+        {
+            match checked::operator(binary.op) {
+                Some(function) => function.call(vec![*binary.left, *binary.right]),
+                None => Expr::BinaryExpr(binary),
+            }
+        }
+        Expr::Negative(operand) => {
+            match integer(&operand).zip(checked::operator(Operator::Minus)) {
+                Some((own, minus)) => minus.call(vec![lit(ScalarValue::new_zero(&own)?), *operand]),
+                None => Expr::Negative(operand),
+            }
+        }
+        Expr::Cast(mut conversion)
+            if matches!(conversion.field.data_type(), DataType::Timestamp(_, None))
+                && matches!(
+                    conversion.expr.get_type(schema),
+                    Ok(DataType::Timestamp(_, Some(_)))
+                ) =>
+        {
+            *conversion.expr = to_local_time(vec![std::mem::take(&mut *conversion.expr)]);
+            Expr::Cast(conversion)
+        }
+        Expr::ScalarFunction(call) => Expr::ScalarFunction(patterns::translate(call)),
+        other => other,
+    })
+}
+
+/// `timestamp` has microseconds, as in the lake, and `timestamptz` is in the project's zone.
+#[derive(Debug)]
+pub(crate) struct Timestamps(pub Arc<str>);
+
+impl TypePlanner for Timestamps {
+    fn plan_type_field(&self, sql_type: &ast::DataType) -> Result<Option<FieldRef>> {
+        let zone = match sql_type {
+            ast::DataType::Timestamp(None, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone) => {
+                Some(self.0.clone())
+            }
+            ast::DataType::Timestamp(None, _) | ast::DataType::Datetime(None) => None,
+            _ => return Ok(None),
+        };
+        Ok(Some(Field::new("", DataType::Timestamp(TimeUnit::Microsecond, zone), true).into()))
+    }
+}
