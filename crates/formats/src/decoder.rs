@@ -1,9 +1,73 @@
 //! What every source that carries bytes asks of a format.
 
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
 use arrow::datatypes::{DataType, SchemaRef};
+use chrono_tz::Tz;
+use lakefeed_project::{Decoding, Format, Project, SourceSettings};
 use serde_json::Value;
 
 use crate::Records;
+use crate::changes::StreamDecoder;
+
+/// The settings of one source that carries bytes.
+#[derive(Clone, Debug)]
+pub struct DecodeOptions {
+    /// The full name of the table that is named after the source.
+    pub table: String,
+    /// Patterns for the full names of all its tables.
+    pub tables: Vec<String>,
+    pub settings: SourceSettings,
+    pub decoding: Decoding,
+    pub timezone: Tz,
+    /// The project's folder, where relative paths start.
+    pub root: PathBuf,
+}
+
+impl DecodeOptions {
+    pub fn of(source: &str, project: &Project) -> Result<Self> {
+        let settings = project.settings.sources.get(source);
+        let settings = settings.with_context(|| format!("there is no source `{source}`"))?;
+        Self::new(source, settings.clone(), project.settings.timezone, project.root.clone())
+    }
+
+    pub fn new(
+        source: &str,
+        settings: SourceSettings,
+        timezone: Tz,
+        root: PathBuf,
+    ) -> Result<Self> {
+        let decoding = settings.decoding().context("a database has no format")?.clone();
+        let (table, tables) = (settings.table_name(source), settings.tables(source));
+        let options = Self { table, tables, settings, decoding, timezone, root };
+        if options.decoding.tables.is_some() && !options.carries_changes() {
+            bail!("source `{source}`: `tables` needs `format: debezium` or `format: canal`");
+        }
+        if options.decoding.delimiter.is_some_and(|it| !it.is_ascii() || "\"\r\n".contains(it)) {
+            bail!("source `{source}`: `delimiter` must be one ASCII character, and not a quote");
+        }
+        Ok(options)
+    }
+
+    pub fn format(&self) -> Format {
+        self.decoding.format.unwrap_or(Format::Json)
+    }
+
+    pub fn carries_changes(&self) -> bool {
+        matches!(self.format(), Format::Debezium | Format::Canal)
+    }
+}
+
+/// The decoder for the source's format, going on from its committed `state`.
+pub fn decoder(options: &DecodeOptions, state: Option<&Value>) -> Result<Box<dyn Decoder>> {
+    match options.format() {
+        Format::Json | Format::Debezium | Format::Canal => {
+            Ok(Box::new(StreamDecoder::new(options, state)?))
+        }
+        other => bail!("{other:?} is a format for whole files, not for single messages"),
+    }
+}
 
 /// One line of a file, one record of a request, or one Kafka message.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +88,7 @@ pub trait Decoder: Send {
     /// Decodes in order, on all cores if there are enough messages. A bad message becomes a
     /// [`Reject`] and leaves no trace in the others. An error, such as a registry that does not
     /// answer, means that the same messages should be tried again later.
-    fn decode(&mut self, messages: &[Message]) -> anyhow::Result<Decoded>;
+    fn decode(&mut self, messages: &[Message]) -> Result<Decoded>;
 
     /// What it has learned of names and types. This must commit with the rows.
     fn state(&self) -> Value;
@@ -65,4 +129,14 @@ pub struct Reject {
     pub reason: String,
     /// The column at fault, with dots for nested ones.
     pub field: Option<String>,
+}
+
+impl Decoded {
+    pub fn rows(&self) -> usize {
+        let counts = self.outputs.iter().map(|(_, output)| match output {
+            Output::Rows(records) => records.rows.num_rows(),
+            _ => 0,
+        });
+        counts.sum()
+    }
 }

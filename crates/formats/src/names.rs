@@ -1,32 +1,15 @@
 //! From names in the outside world to column names.
 
 use indexmap::IndexMap;
+use lakefeed_project::normalize_name;
 use serde::{Deserialize, Serialize};
 
 /// Stamped on every row on entry, so no field may take its name.
 const INGESTED_AT: &str = "_ingested_at";
 
-/// Lower-cases a name and turns spaces and punctuation to `_`. Letters of any script stay.
-pub fn column_name(source: &str) -> String {
-    let name: String = column_letters(source).collect();
-    if name.is_empty() { "_".into() } else { name }
-}
-
-pub(crate) fn column_letters(source: &str) -> impl Iterator<Item = char> {
-    source.trim().chars().flat_map(char::to_lowercase).map(|letter| {
-        // Combining marks are not alphanumeric, yet many scripts cannot be written without them.
-        let separates = letter.is_ascii()
-            || letter.is_whitespace()
-            || letter.is_control()
-            || matches!(letter, '\u{a1}'..='\u{bf}' | '\u{2000}'..='\u{2bff}')
-            || matches!(letter, '\u{3000}'..='\u{303f}' | '\u{fe10}'..='\u{ffef}');
-        if separates && !letter.is_alphanumeric() { '_' } else { letter }
-    })
-}
-
 /// The column name for `source`, numbered if it is taken.
 pub(crate) fn free_name(source: &str, taken: impl Fn(&str) -> bool) -> String {
-    let base = column_name(source);
+    let base = normalize_name(source);
     let mut name = base.clone();
     let mut number = 1;
     while name == INGESTED_AT || taken(&name) {
@@ -55,14 +38,6 @@ impl ColumnNames {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn letters_of_any_script_stay() {
-        assert_eq!(column_name(" Order-ID "), "order_id");
-        assert_eq!(column_name("Größe (cm)"), "größe__cm_");
-        assert_eq!(column_name("金额（元）"), "金额_元_");
-        assert_eq!(column_name("मूल्य"), "मूल्य");
-    }
 
     #[test]
     fn colliding_names_keep_their_own_columns() {

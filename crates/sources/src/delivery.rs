@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
-use lakefeed_formats::Records;
+use lakefeed_formats::{Decoded, Output, Records};
 use serde_json::Value;
 
 /// A source's position and whatever else it must remember. It commits with the data.
@@ -112,6 +112,47 @@ pub struct DeadLetter {
 }
 
 impl Delivery {
+    /// Appends a decoder's result. `letter` gives a rejected message's `position`, `raw` and
+    /// `context` from its index.
+    pub fn add_decoded(
+        &mut self,
+        decoded: Decoded,
+        origin: Option<&str>,
+        mut letter: impl FnMut(usize) -> DeadLetter,
+    ) {
+        let mut earlier = BTreeMap::new();
+        for reject in decoded.rejects {
+            let table = reject.table;
+            let rows = *earlier.entry(table.clone()).or_insert_with(|| self.rows_for(&table));
+            self.dead_letters.push(DeadLetter {
+                table,
+                reason: reject.reason,
+                field: reject.field,
+                origin: origin.map(String::from),
+                rows_before: rows + reject.rows_before,
+                ..letter(reject.message)
+            });
+        }
+        self.changes.extend(decoded.outputs.into_iter().map(|(table, output)| {
+            let action = match output {
+                Output::Rows(records) => Action::Rows { records, origin: origin.map(String::from) },
+                Output::Define { schema, key } => Action::Define { schema, key },
+                Output::Retype { column, to } => Action::RetypeColumn { name: column, to },
+                Output::Truncate => Action::Truncate(Scope::Table),
+            };
+            Change { table, action }
+        }));
+    }
+
+    fn rows_for(&self, table: &Option<String>) -> usize {
+        let own = self.changes.iter().filter(|change| Some(&change.table) == table.as_ref());
+        let rows = own.map(|change| match &change.action {
+            Action::Rows { records, .. } => records.rows.num_rows(),
+            _ => 0,
+        });
+        rows.sum()
+    }
+
     pub fn bytes(&self) -> usize {
         let rows = self.changes.iter().map(|change| match &change.action {
             Action::Rows { records, .. } => records.rows.get_array_memory_size(),

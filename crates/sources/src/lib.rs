@@ -3,7 +3,13 @@
 mod contract;
 mod delivery;
 mod feed;
+mod files;
+mod folders;
+mod http;
+mod intake;
 
 pub use contract::{Problem, Source, SourceError, Start};
 pub use delivery::{Action, Change, Checkpoint, DeadLetter, Delivery, Scope, SourceState};
 pub use feed::{Committed, Feed, Inbox, Message, Progress};
+pub use files::FilesSource;
+pub use http::{HttpSource, Post, PostError, Receipt};

@@ -1,0 +1,269 @@
+//! Numbers from their digits, never by way of a float.
+
+use std::borrow::Cow;
+
+use crate::types::DOUBLE_DIGITS;
+
+/// So many digits always fit 64 bits.
+pub(crate) const SHORT_DIGITS: u8 = 18;
+pub(crate) const MOST_DIGITS: u8 = 38;
+
+pub(crate) const POWERS: [i128; 39] = {
+    let mut powers = [1; 39];
+    let mut index = 1;
+    while index < powers.len() {
+        powers[index] = powers[index - 1] * 10;
+        index += 1;
+    }
+    powers
+};
+
+/// A number of at most 18 digits in JSON's spelling, without an exponent: nearly every number.
+#[derive(Clone, Copy)]
+pub(crate) struct Short {
+    pub unscaled: i64,
+    pub scale: u8,
+}
+
+impl Short {
+    /// Reads one at `start`, and gives the position after it.
+    #[inline(always)]
+    pub fn read(input: &[u8], start: usize) -> Option<(Self, usize)> {
+        let negative = input.get(start) == Some(&b'-');
+        let first = start + usize::from(negative);
+        let mut unscaled = 0;
+        let mut end = read_digits(input, first, &mut unscaled);
+        let whole = end - first;
+        if whole == 0 || (whole > 1 && input[first] == b'0') {
+            return None;
+        }
+        let mut scale = 0;
+        if input.get(end) == Some(&b'.') {
+            let point = end;
+            end = read_digits(input, point + 1, &mut unscaled);
+            scale = end - point - 1;
+            if scale == 0 {
+                return None;
+            }
+        }
+        if whole + scale > SHORT_DIGITS as usize || matches!(input.get(end), Some(b'e' | b'E')) {
+            return None;
+        }
+        let unscaled = if negative { -unscaled } else { unscaled };
+        Some((Self { unscaled, scale: scale as u8 }, end))
+    }
+}
+
+#[inline(always)]
+fn read_digits(input: &[u8], mut position: usize, value: &mut i64) -> usize {
+    while let Some(digit) = input.get(position).map(|byte| byte.wrapping_sub(b'0'))
+        && digit < 10
+    {
+        *value = value.wrapping_mul(10).wrapping_add(digit.into());
+        position += 1;
+    }
+    position
+}
+
+/// Any number, as `significand` × 10^`exponent` with no trailing zero in the significand.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Number<'a> {
+    text: &'a str,
+    negative: bool,
+    /// Meaningless beyond 38 digits.
+    significand: i128,
+    pub digits: i64,
+    exponent: i64,
+    /// The digits after the point, trailing zeros included.
+    pub written_scale: i64,
+    pub has_exponent: bool,
+    /// It starts with `+` or a needless zero, as codes do.
+    pub padded: bool,
+}
+
+impl<'a> Number<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let text = simdutf8::basic::from_utf8(bytes).ok()?;
+        let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+        let (mut significand, mut digits, mut zeros) = (0, 0, 0);
+        let (mut point, mut length, mut power) = (None, 0, None);
+        for (index, byte) in unsigned.bytes().enumerate() {
+            match byte {
+                b'0' => zeros += i64::from(digits > 0),
+                b'1'..=b'9' => {
+                    digits += zeros + 1;
+                    if digits <= MOST_DIGITS.into() {
+                        significand *= POWERS[zeros as usize + 1];
+                        significand += i128::from(byte - b'0');
+                    }
+                    zeros = 0;
+                }
+                b'.' if point.is_none() => point = Some(index),
+                b'e' | b'E' => {
+                    power = Some(unsigned[index + 1..].parse::<i32>().ok()?);
+                    break;
+                }
+                _ => return None,
+            }
+            length += 1;
+        }
+        if length == usize::from(point.is_some()) {
+            return None;
+        }
+        let fraction = point.map_or(0, |point| length - point - 1) as i64;
+        let scale = fraction - i64::from(power.unwrap_or(0));
+        Some(Self {
+            text,
+            negative: text.starts_with('-'),
+            significand,
+            digits,
+            exponent: if digits == 0 { 0 } else { zeros - scale },
+            written_scale: scale.max(0),
+            has_exponent: power.is_some(),
+            padded: text.starts_with('+')
+                || (unsigned.starts_with('0') && point.unwrap_or(length) > 1),
+        })
+    }
+
+    pub fn is_plain_integer(&self) -> bool {
+        self.written_scale == 0 && !self.has_exponent
+    }
+
+    pub fn whole_digits(&self) -> i64 {
+        (self.digits + self.exponent).max(0)
+    }
+
+    /// The digits after the point that matter.
+    pub fn scale(&self) -> i64 {
+        (-self.exponent).max(0)
+    }
+
+    /// The number times 10^`scale`, if that is whole and has at most `digits` digits.
+    pub fn unscaled(&self, digits: u8, scale: u8) -> Option<i128> {
+        let shift = self.exponent + i64::from(scale);
+        if shift < 0 || self.digits + shift > digits.into() {
+            return None;
+        }
+        let magnitude = self.significand * POWERS[shift as usize];
+        Some(if self.negative { -magnitude } else { magnitude })
+    }
+
+    pub fn integer(&self) -> Option<i64> {
+        self.unscaled(MOST_DIGITS, 0)?.try_into().ok()
+    }
+
+    pub fn nearest_double(&self) -> Option<f64> {
+        self.text.parse().ok().filter(|value: &f64| value.is_finite())
+    }
+
+    /// The double that prints as these digits again, if there is one.
+    pub fn surviving_double(&self) -> Option<f64> {
+        let value = self.nearest_double()?;
+        let survives = match self.digits {
+            0 => true,
+            digits if digits <= DOUBLE_DIGITS.into() && value.is_normal() => true,
+            1..=17 => self.rounds_from(value) || self.is_printed_from(value),
+            _ => false,
+        };
+        survives.then_some(value)
+    }
+
+    /// Whether `value` lies within half a unit of the last digit, in exact integer arithmetic.
+    fn rounds_from(&self, value: f64) -> bool {
+        let Ok(scale @ 1..=27) = u32::try_from(-self.exponent) else { return false };
+        let bits = value.abs().to_bits();
+        let mantissa = u128::from(bits & ((1 << 52) - 1) | 1 << 52);
+        let Ok(shift @ 1..=70) = u32::try_from(1075 - (bits >> 52) as i64 - i64::from(scale))
+        else {
+            return false;
+        };
+        let written = (self.significand as u128) << shift;
+        (mantissa * 5u128.pow(scale)).abs_diff(written) <= 1 << (shift - 1)
+    }
+
+    fn is_printed_from(&self, value: f64) -> bool {
+        let decimals = self.digits as usize - 1;
+        [format!("{value:e}"), format!("{value:.decimals$e}")].iter().any(|printed| {
+            Number::parse(printed.as_bytes()).is_some_and(|number| {
+                (number.significand, number.exponent) == (self.significand, self.exponent)
+            })
+        })
+    }
+}
+
+/// Rewrites a number as people type it, such as `1.234,5`, with a point and no grouping.
+/// With `grouped` false, only the decimal mark may differ.
+pub(crate) fn plain_spelling(text: &[u8], comma: bool, grouped: bool) -> Option<Cow<'_, [u8]>> {
+    let (mark, group) = if comma { (',', '.') } else { ('.', ',') };
+    let is_group = |letter: char| [group, ' ', '\'', '\u{a0}', '\u{202f}'].contains(&letter);
+    if !comma && !grouped {
+        return Some(text.into());
+    }
+    let text = std::str::from_utf8(text).ok()?;
+    let (whole, fraction) = text.split_once(mark).map_or((text, None), |(a, b)| (a, Some(b)));
+    let mut groups = whole.split(is_group);
+    let mut plain = groups.next()?.to_owned();
+    for digits in groups {
+        let leads = plain.trim_start_matches('-').starts_with(|first| matches!(first, '1'..='9'));
+        if !grouped || !leads || digits.len() != 3 {
+            return None;
+        }
+        plain += digits;
+    }
+    if let Some(fraction) = fraction {
+        plain.push('.');
+        plain += fraction;
+    }
+    Some(plain.into_bytes().into())
+}
+
+/// The value of big-endian two's complement bytes.
+pub(crate) fn twos_complement(bytes: &[u8]) -> Option<i128> {
+    let (first, rest) = bytes.split_first()?;
+    rest.iter().try_fold(i128::from(*first as i8), |value, byte| {
+        Some(value.checked_mul(256)? + i128::from(*byte))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn number(text: &str) -> Number<'_> {
+        Number::parse(text.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn scaling_never_rounds() {
+        assert_eq!(number("-12.50").unscaled(5, 3), Some(-12_500));
+        assert_eq!(number("1.2e3").unscaled(4, 0), Some(1200));
+        assert_eq!(number("0.000").unscaled(38, 38), Some(0));
+        assert_eq!(number("1.005").unscaled(12, 2), None);
+        assert_eq!(number("1000").unscaled(5, 2), None);
+        assert_eq!(number("-9223372036854775808").integer(), Some(i64::MIN));
+        assert_eq!(number("9223372036854775808").integer(), None);
+    }
+
+    #[test]
+    fn every_printed_double_survives_and_finer_numbers_do_not() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let value = (random.f64() - 0.5) * 10f64.powi(random.i32(-25..25));
+            for printed in [format!("{value}"), format!("{value:.16e}")] {
+                assert_eq!(number(&printed).surviving_double(), Some(value), "{printed}");
+            }
+        }
+        for text in ["9007199254740993", "1.0000000000000001", "0.123456789012345678", "1e-400"] {
+            assert_eq!(number(text).surviving_double(), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn grouping_must_be_in_threes() {
+        let plain = |text: &str, comma| plain_spelling(text.as_bytes(), comma, true).map(Vec::from);
+        assert_eq!(plain("-1,234,567.5", false), Some(b"-1234567.5".into()));
+        assert_eq!(plain("1.234,5", true), Some(b"1234.5".into()));
+        assert_eq!(plain("12,5", false), None);
+        assert_eq!(plain("0,125", false), None);
+    }
+}

@@ -1,0 +1,104 @@
+//! Turns the requests that are waiting into one delivery.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use lakefeed_formats::{DecodeOptions, Framing, MOST_FIELDS, read_parquet};
+use lakefeed_project::Format;
+use serde_json::{Value, json};
+
+use super::keys::{Counts, Keys, Seen};
+use super::{Answers, PostError, Request};
+use crate::intake::{Intake, Place, SAMPLE_BYTES};
+use crate::{Checkpoint, Delivery, SourceState};
+
+/// The key in the source's state of how many requests it has stored.
+const REQUESTS: &str = "requests";
+/// A Parquet body is compressed, so its rows need a limit of their own.
+const PARQUET_ROWS_BYTES: usize = 1 << 30;
+
+pub(super) struct Worker {
+    pub intake: Intake,
+    keys: Keys,
+    requests: u64,
+}
+
+impl Worker {
+    pub fn new(options: &Arc<DecodeOptions>, state: &SourceState) -> Result<Self> {
+        let requests = state.get(REQUESTS).and_then(Value::as_u64).unwrap_or(0);
+        Ok(Self { intake: Intake::new(options, state)?, keys: Keys::load(state)?, requests })
+    }
+
+    /// A request that is refused is answered at once. A repeat waits for this delivery, which
+    /// commits no earlier than the request that it repeats.
+    pub fn decode(&mut self, requests: Vec<Request>) -> (Delivery, Answers) {
+        let (mut delivery, mut answers, first) = (Delivery::default(), Vec::new(), self.requests);
+        for Request { body, identity, caller } in requests {
+            let counts = match identity.map_or(Seen::Never, |it| self.keys.seen(it)) {
+                Seen::Before(counts) => Ok(counts),
+                Seen::WithAnotherBody => Err(PostError::KeyReused),
+                Seen::Never => match self.add(&mut delivery, body) {
+                    Ok(counts) => {
+                        self.requests += 1;
+                        identity.inspect(|identity| self.keys.insert(*identity, counts));
+                        Ok(counts)
+                    }
+                    Err(error) => Err(PostError::Invalid(format!("{error:#}"))),
+                },
+            };
+            match counts {
+                Ok(counts) => answers.push((caller, counts)),
+                Err(error) => _ = caller.reply.send(Err(error)),
+            }
+        }
+        let mut checkpoint = Checkpoint::default();
+        if self.requests > first {
+            self.intake.save(&mut checkpoint);
+            self.keys.save(&mut checkpoint);
+            checkpoint.state.insert(REQUESTS.into(), Some(json!(self.requests)));
+            let range = ((first + 1).to_string(), self.requests.to_string());
+            checkpoint.ranges.insert(REQUESTS.into(), range);
+        }
+        delivery.checkpoint = Some(checkpoint);
+        (delivery, answers)
+    }
+
+    fn add(&mut self, delivery: &mut Delivery, body: Bytes) -> Result<Counts> {
+        let name = format!("request {}", self.requests + 1);
+        let mut place = Place { name: &name, is_file: false, lines_before: 0 };
+        let format = self.intake.options.format();
+        if format == Format::Parquet {
+            return self.add_parquet(delivery, body, place);
+        }
+        let sample = &body[..body.len().min(SAMPLE_BYTES)];
+        let (framing, header_len) = Framing::detect(format, sample, &self.intake.options);
+        let (header, input) = body.split_at(header_len);
+        if let Framing::Csv(dialect) = &framing {
+            std::str::from_utf8(header).context("the header is not UTF-8")?;
+            ensure!(dialect.header.len() <= MOST_FIELDS, "it has over {MOST_FIELDS} columns");
+        }
+        place.lines_before = memchr::memchr_iter(framing.line_end(), header).count() as u64;
+        let split = framing.split(input, true);
+        let rejected = self.intake.add_text(delivery, &framing, input, &split, place)?;
+        Ok(Counts { accepted: (split.records.len() - rejected) as u64, rejected: rejected as u64 })
+    }
+
+    fn add_parquet(
+        &mut self,
+        delivery: &mut Delivery,
+        body: Bytes,
+        place: Place,
+    ) -> Result<Counts> {
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        for batch in read_parquet(body).context("the body is not a Parquet file")? {
+            let batch = batch?;
+            bytes += batch.get_array_memory_size();
+            ensure!(bytes <= PARQUET_ROWS_BYTES, "the rows take over 1 GiB; send fewer at once");
+            batches.push(batch);
+        }
+        self.intake.add_batches(delivery, &batches, place)?;
+        let accepted = batches.iter().map(|batch| batch.num_rows() as u64).sum();
+        Ok(Counts { accepted, rejected: 0 })
+    }
+}

@@ -1,0 +1,195 @@
+//! Decodes the bytes of files and requests into deliveries, and remembers what it learns.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use bytes::Bytes;
+use lakefeed_formats::{
+    DecodeOptions, Decoded, Decoder, Dialect, Framing, Message, Split, TableDecoder, decoder,
+};
+use lakefeed_project::Format;
+use memchr::memchr_iter;
+use serde_json::Value;
+
+use crate::folders::FolderColumns;
+use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, SourceState, Start};
+
+/// Keys of the source's state.
+const SHAPE: &str = "shape";
+const FOLDER_SHAPE: &str = "folder shape";
+const MESSAGES: &str = "decoder";
+
+/// Text is judged by so many bytes at its start.
+pub(crate) const SAMPLE_BYTES: usize = 1 << 20;
+
+pub(crate) struct Intake {
+    pub options: Arc<DecodeOptions>,
+    table: TableDecoder,
+    folders: TableDecoder,
+    /// For formats whose records are more than rows.
+    messages: Option<Box<dyn Decoder>>,
+    saved: BTreeMap<&'static str, Value>,
+}
+
+/// Where some bytes come from.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub name: &'a str,
+    pub is_file: bool,
+    pub lines_before: u64,
+}
+
+impl Place<'_> {
+    fn origin(&self) -> Option<&str> {
+        self.is_file.then_some(self.name)
+    }
+}
+
+impl Intake {
+    pub fn new(options: &Arc<DecodeOptions>, state: &SourceState) -> Result<Self> {
+        let has_messages =
+            !matches!(options.format(), Format::Json | Format::Csv | Format::Parquet);
+        let mut intake = Self {
+            options: options.clone(),
+            table: TableDecoder::new(&options.table, options, state.get(SHAPE))?,
+            folders: TableDecoder::new(&options.table, options, state.get(FOLDER_SHAPE))?,
+            messages: has_messages.then(|| decoder(options, state.get(MESSAGES))).transpose()?,
+            saved: BTreeMap::new(),
+        };
+        intake.save(&mut Checkpoint::default());
+        Ok(intake)
+    }
+
+    /// Puts what it has learned since the last call into a checkpoint.
+    pub fn save(&mut self, checkpoint: &mut Checkpoint) {
+        let shapes = [(SHAPE, self.table.state()), (FOLDER_SHAPE, self.folders.state())];
+        let messages = self.messages.as_ref().map(|decoder| (MESSAGES, decoder.state()));
+        for (key, state) in shapes.into_iter().chain(messages) {
+            if self.saved.get(key) != Some(&state) {
+                checkpoint.state.insert(key.into(), Some(state.clone()));
+                self.saved.insert(key, state);
+            }
+        }
+    }
+
+    /// Creates the tables that do not exist yet but have declared columns, so that models can
+    /// start before the first record.
+    pub fn declare(&self, start: &Start) -> Vec<Change> {
+        let named = self.options.tables.iter().filter(|table| !table.contains('*'));
+        let missing = named.filter_map(|table| {
+            let mut fields = self.options.settings.table_options(table).declared_fields();
+            let stored = start.schemas.get(table);
+            fields.retain(|field| stored.is_none_or(|it| it.index_of(field.name()).is_err()));
+            let schema = Arc::new(Schema::new(fields));
+            let action = Action::Define { schema: schema.clone(), key: Vec::new() };
+            (!schema.fields().is_empty()).then(|| Change { table: table.clone(), action })
+        });
+        missing.collect()
+    }
+
+    /// Decodes the records that `split` found in `input`, and says how many were rejected.
+    pub fn add_text(
+        &mut self,
+        delivery: &mut Delivery,
+        framing: &Framing,
+        input: &[u8],
+        split: &Split,
+        place: Place,
+    ) -> Result<usize> {
+        let records: Vec<&[u8]> = split.records.iter().map(|range| &input[range.clone()]).collect();
+        let decoded = self.in_folders(place.origin(), |intake| intake.decode(framing, &records))?;
+        let rejected = decoded.rejects.len();
+        let (mut counted, mut line) = (0, place.lines_before + 1);
+        delivery.add_decoded(decoded, place.origin(), |index| {
+            let start = split.records[index].start;
+            line += memchr_iter(framing.line_end(), &input[counted..start]).count() as u64;
+            counted = start;
+            let is_csv = matches!(framing, Framing::Csv(_));
+            DeadLetter {
+                position: format!("{}:{line}", place.name),
+                raw: Bytes::copy_from_slice(records[index]),
+                context: is_csv.then(|| serde_json::json!(framing).to_string()),
+                ..DeadLetter::default()
+            }
+        });
+        Ok(rejected)
+    }
+
+    /// Adds Parquet batches: all of them, or after an error none.
+    pub fn add_batches(
+        &mut self,
+        delivery: &mut Delivery,
+        batches: &[RecordBatch],
+        place: Place,
+    ) -> Result<()> {
+        let decoded = self.in_folders(place.origin(), |intake| {
+            let (mut table, mut all) = (intake.table.clone(), Decoded::default());
+            for batch in batches {
+                all.outputs.extend(table.parquet(batch)?.outputs);
+            }
+            intake.table = table;
+            Ok(all)
+        })?;
+        delivery.add_decoded(decoded, place.origin(), |_| DeadLetter::default());
+        Ok(())
+    }
+
+    /// Whether [`Self::add_batches`] would take it.
+    pub fn try_batch(&self, batch: &RecordBatch) -> Result<()> {
+        self.table.clone().parquet(&batch.slice(0, batch.num_rows().min(1))).map(drop)
+    }
+
+    /// Gives the table the columns of a CSV file that has no rows.
+    pub fn define_header(&mut self, delivery: &mut Delivery, dialect: &Dialect) {
+        if !dialect.header.is_empty() {
+            self.table.csv(dialect, &[]);
+            let action = Action::Define { schema: self.table.schema(), key: Vec::new() };
+            delivery.changes.push(Change { table: self.options.table.clone(), action });
+        }
+    }
+
+    fn in_folders(
+        &mut self,
+        path: Option<&str>,
+        decode: impl FnOnce(&mut Self) -> Result<Decoded>,
+    ) -> Result<Decoded> {
+        let Some(path) = path.filter(|path| path.contains('=')) else { return decode(self) };
+        let mut folders = self.folders.clone();
+        let columns = FolderColumns::of(path, &mut folders)?;
+        let mut decoded = decode(self)?;
+        columns.add_to(&mut decoded)?;
+        self.folders = folders;
+        Ok(decoded)
+    }
+
+    fn decode(&mut self, framing: &Framing, records: &[&[u8]]) -> Result<Decoded> {
+        match (framing, &mut self.messages) {
+            (Framing::Csv(dialect), _) => Ok(self.table.csv(dialect, records)),
+            (_, None) => Ok(self.table.json(records)),
+            (_, Some(decoder)) => {
+                decoder.decode(&records.iter().copied().map(Message::from).collect::<Vec<_>>())
+            }
+        }
+    }
+
+    /// Decodes dead letters again, each with the header and the folders that it first had.
+    pub fn replay(&mut self, letters: &[DeadLetter]) -> Result<Delivery> {
+        let mut delivery = Delivery::default();
+        for alike in letters.chunk_by(|a, b| (&a.origin, &a.context) == (&b.origin, &b.context)) {
+            let (origin, context) = (alike[0].origin.as_deref(), alike[0].context.as_deref());
+            let mut framing = context.map_or(Ok(Framing::Values), serde_json::from_str)?;
+            if let Framing::Csv(dialect) = &mut framing {
+                let settings = &self.options.decoding;
+                dialect.decimal_comma = settings.decimal_comma.unwrap_or(dialect.decimal_comma);
+            }
+            let records: Vec<&[u8]> = alike.iter().map(|letter| &letter.raw[..]).collect();
+            let decoded = self.in_folders(origin, |intake| intake.decode(&framing, &records))?;
+            delivery.add_decoded(decoded, origin, |index| alike[index].clone());
+        }
+        self.save(delivery.checkpoint.insert(Checkpoint::default()));
+        Ok(delivery)
+    }
+}
