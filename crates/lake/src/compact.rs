@@ -13,7 +13,7 @@ use crate::data_file::DataFile;
 use crate::flush::{Flushed, FlushedTable};
 use crate::lake::Lake;
 use crate::table::{Files, Table};
-use crate::write::write_files;
+use crate::write::rewrite_files;
 use crate::writer::Writer;
 
 /// Files merge when this many are of a like size, so a row is rewritten once for each such factor.
@@ -174,7 +174,7 @@ impl Writer {
         for chosen in source.choose(effort, self.lake.clock().now()) {
             let files = Files::new(chosen.iter().map(|each| each.file.clone()));
             let rows = Table { files, ..table.clone() };
-            let write = || write_files(&rows, &table.shape);
+            let write = || rewrite_files(&rows);
             rewrite.files.extend(if effort == Effort::Full {
                 write()
             } else {

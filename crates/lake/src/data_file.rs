@@ -14,7 +14,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
-use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::metadata::{PageIndexPolicy, RowGroupMetaData};
 use serde::{Deserialize, Serialize};
 
 use crate::conform::conform;
@@ -22,7 +22,7 @@ use crate::lake::Lake;
 use crate::positions::Positions;
 use crate::scalar::Scalar;
 use crate::scratch::Lease;
-use crate::shape::{Column, Kind};
+use crate::shape::Kind;
 use crate::stretches::Stretches;
 
 /// Outside the Iceberg schema and above any id in it, so other readers hide the column.
@@ -78,10 +78,10 @@ pub(crate) struct DataFile {
 
 pub(crate) type CachedColumn = (ArrayRef, Option<Lease>);
 
-struct Content {
+pub(crate) struct Content {
     /// The whole file, if it is local.
-    mapped: Option<Bytes>,
-    footer: ArrowReaderMetadata,
+    pub mapped: Option<Bytes>,
+    pub footer: ArrowReaderMetadata,
 }
 
 impl ColumnMeta {
@@ -119,13 +119,15 @@ impl DataFile {
         self.meta.rows.div_ceil(self.meta.group_rows) as usize
     }
 
-    /// The positions of a row group's rows in the file.
-    pub(crate) fn group_span(&self, group: usize) -> Range<u64> {
-        let start = group as u64 * self.meta.group_rows;
-        start..(start + self.meta.group_rows).min(self.meta.rows)
+    pub(crate) fn rows_in(&self, group: usize) -> usize {
+        self.meta.group_rows.min(self.meta.rows - group as u64 * self.meta.group_rows) as usize
     }
 
-    fn content(&self, lake: &Lake) -> Result<&Content> {
+    pub(crate) fn is_open(&self) -> bool {
+        self.content.get().is_some()
+    }
+
+    pub(crate) fn content(&self, lake: &Lake) -> Result<&Content> {
         if let Some(content) = self.content.get() {
             return Ok(content);
         }
@@ -133,24 +135,10 @@ impl DataFile {
         let mapped = location.folder.as_ref().map(|_| location.get(&meta.path)).transpose()?;
         let footer =
             Stretches::fetch(lake, meta, &mapped, std::iter::once(meta.data_bytes..meta.bytes))?;
-        let footer = ArrowReaderMetadata::load(&footer, ArrowReaderOptions::new())
-            .with_context(|| damaged(&meta.path))?;
+        let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
+        let footer =
+            ArrowReaderMetadata::load(&footer, options).with_context(|| damaged(&meta.path))?;
         Ok(self.content.get_or_init(|| Content { mapped, footer }))
-    }
-
-    /// Tighter than the file's, and given only where the footer is at hand.
-    pub(crate) fn group_meta(
-        &self,
-        lake: &Lake,
-        group: usize,
-        column: &Column,
-    ) -> Option<ColumnMeta> {
-        let at_hand = lake.location().folder.is_some() || self.content.get().is_some();
-        let footer = &(at_hand && self.groups() > 1).then(|| self.content(lake))?.ok()?.footer;
-        let leaves = footer.parquet_schema().columns();
-        let leaf =
-            leaves.iter().position(|leaf| leaf.self_type().get_basic_info().id() == column.id)?;
-        ColumnMeta::of(&footer.metadata().row_groups()[group..=group], leaf, &column.kind)
     }
 
     /// Decodes columns of one row group, in batches. One that the file lacks is NULL.
@@ -158,6 +146,7 @@ impl DataFile {
         &self,
         lake: &Lake,
         group: usize,
+        rows: &Range<usize>,
         wanted: Vec<Wanted>,
         batch_rows: usize,
     ) -> Result<impl Iterator<Item = Result<(usize, Vec<ArrayRef>)>> + Send + use<>> {
@@ -180,8 +169,11 @@ impl DataFile {
             ParquetRecordBatchReaderBuilder::new_with_metadata(bytes, content.footer.clone())
                 .with_projection(projection)
                 .with_row_groups(vec![group])
-                .with_batch_size(batch_rows)
-                .build()?;
+                .with_batch_size(batch_rows);
+        let reader = match rows.len() == self.rows_in(group) {
+            true => reader.build()?,
+            false => reader.with_offset(rows.start).with_limit(rows.len()).build()?,
+        };
         let path = self.meta.path.clone();
         Ok(reader.map(move |batch| {
             let batch = batch.with_context(|| damaged(&path))?;
@@ -195,8 +187,8 @@ impl DataFile {
     }
 
     fn decode_column(&self, lake: &Lake, group: usize, wanted: &Wanted) -> Result<ArrayRef> {
-        let mut batches =
-            self.decode(lake, group, vec![wanted.clone()], self.meta.group_rows as usize)?;
+        let rows = self.rows_in(group);
+        let mut batches = self.decode(lake, group, &(0..rows), vec![wanted.clone()], rows)?;
         Ok(batches.next().with_context(|| damaged(&self.meta.path))??.1.remove(0))
     }
 

@@ -19,6 +19,16 @@ use rayon::prelude::*;
 use crate::keys::hash_keys;
 
 const SAMPLE_ROWS: usize = 1024;
+pub(crate) const GROUP_ROWS: usize = 128 << 10;
+
+/// Columns on which readers can skip within a file.
+#[derive(Default)]
+pub(crate) struct Hints {
+    /// They get bounds for each page.
+    pub sorted: Vec<String>,
+    /// They get bloom filters.
+    pub keys: Vec<String>,
+}
 
 /// A Parquet file that grows by row groups.
 pub(crate) struct Encoder {
@@ -35,9 +45,10 @@ impl Encoder {
         schema: SchemaRef,
         leaves: Vec<usize>,
         sample: &[RecordBatch],
+        hints: &Hints,
     ) -> Result<Self> {
         let options = ArrowWriterOptions::new()
-            .with_properties(properties(&schema, sample)?)
+            .with_properties(properties(&schema, sample, hints)?)
             .with_skip_arrow_metadata(true);
         let (file, factory) =
             ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?
@@ -95,10 +106,15 @@ impl Encoder {
     }
 }
 
-fn properties(schema: &SchemaRef, sample: &[RecordBatch]) -> Result<WriterProperties> {
+fn properties(
+    schema: &SchemaRef,
+    sample: &[RecordBatch],
+    hints: &Hints,
+) -> Result<WriterProperties> {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
         .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_max_row_group_row_count(Some(GROUP_ROWS))
         .set_write_batch_size(4096);
     let sample = sample.iter().max_by_key(|batch| batch.num_rows()).into_iter();
     for (field, array) in schema.fields().iter().zip(sample.flat_map(RecordBatch::columns)) {
@@ -112,6 +128,13 @@ fn properties(schema: &SchemaRef, sample: &[RecordBatch]) -> Result<WriterProper
             nested if nested.is_nested() => properties,
             _ => properties.set_column_dictionary_enabled(path(), repeats(array)?),
         };
+    }
+    for name in &hints.sorted {
+        properties = properties
+            .set_column_statistics_enabled(vec![name.clone()].into(), EnabledStatistics::Page);
+    }
+    for name in &hints.keys {
+        properties = properties.set_column_bloom_filter_fpp(vec![name.clone()].into(), 0.01);
     }
     Ok(properties.build())
 }

@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use rayon::prelude::*;
 
 use crate::floor::Floor;
-use crate::log::{RecordKind, log_path};
+use crate::log::log_path;
 use crate::table::table_folder;
 use crate::writer::Writer;
 
@@ -29,7 +29,7 @@ pub(crate) struct Outline {
     created_at: DateTime<Utc>,
     flush: u64,
     /// For a flush, the snapshot that it wrote out.
-    flushed_snapshot: Option<u64>,
+    pub flushed_snapshot: Option<u64>,
     objects: Vec<String>,
 }
 
@@ -37,6 +37,15 @@ impl Writer {
     /// Keeps every snapshot of the last ten minutes, each flush of the last hour, one for each
     /// hour of the last day and one for each day, all within `history`, and the pinned ones.
     pub fn expire(&self, history: Duration, pinned: &[u64]) -> Result<Expired> {
+        let now = self.lake.clock().now();
+        self.keep_only(|outlines| [&thinned(outlines, history, now), pinned].concat())
+    }
+
+    /// Expires all but the newest snapshot and those that `choose` gives.
+    pub(crate) fn keep_only(
+        &self,
+        choose: impl FnOnce(&BTreeMap<u64, Outline>) -> Vec<u64>,
+    ) -> Result<Expired> {
         let (lake, mut outlines) = (&self.lake, self.upkeep.lock());
         // A flush writes objects before its record names them.
         let flushed = self.flushed.lock();
@@ -66,8 +75,7 @@ impl Writer {
             let outline = Outline {
                 created_at: header.record.created_at,
                 flush: header.flush,
-                flushed_snapshot: (header.record.kind == RecordKind::Flush)
-                    .then(|| header.flushed_snapshot()),
+                flushed_snapshot: (header.flush == *number).then(|| header.flushed_snapshot()),
                 objects: header.objects().into_iter().map(|(path, _)| path).collect(),
             };
             Ok((*number, outline))
@@ -75,9 +83,7 @@ impl Writer {
         let read = read.collect::<Result<Vec<_>>>()?;
         outlines.extend(read);
 
-        let wanted = thinned(&outlines, history, lake.clock().now())
-            .into_iter()
-            .chain(pinned.iter().copied());
+        let wanted = choose(&outlines).into_iter();
         let needed =
             wanted.chain([head]).filter_map(|number| needed_for(number, &outlines, &old_floor));
         let floor = Floor::keeping(needed.collect());

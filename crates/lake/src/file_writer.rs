@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::conform::row_bytes;
 use crate::data_file::{CachedColumn, ColumnMeta, DataFile, FileMeta};
-use crate::encode::Encoder;
+use crate::encode::{Encoder, Hints};
 use crate::scalar::Scalar;
 use crate::shape::Shape;
 use crate::table::Table;
@@ -40,13 +40,14 @@ impl<'a> FileWriter<'a> {
         stored: SchemaRef,
         group_rows: usize,
         sample: &[RecordBatch],
+        hints: &Hints,
     ) -> Result<Self> {
         let leaves = shape.columns.iter().map(|column| column.kind.leaves()).chain([1]).collect();
         Ok(Self {
             table,
             shape,
             group_rows,
-            encoder: Encoder::new(stored, leaves, sample)?,
+            encoder: Encoder::new(stored, leaves, sample, hints)?,
             waiting: Vec::new(),
             first_id: u64::MAX,
             last_id: 0,

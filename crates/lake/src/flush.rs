@@ -75,12 +75,12 @@ impl Flushed {
 impl Writer {
     /// Writes out the present snapshot for other engines. Commits go on meanwhile.
     pub fn flush(&self) -> Result<Arc<Snapshot>> {
-        self.flush_as(None)
+        self.flush_as(false, None)
     }
 
-    pub(crate) fn flush_as(&self, new_owner: Option<Owner>) -> Result<Arc<Snapshot>> {
+    pub(crate) fn flush_as(&self, forced: bool, new_owner: Option<Owner>) -> Result<Arc<Snapshot>> {
         let mut flushed = self.flushed.lock();
-        if new_owner.is_none() && !self.needs_flush() {
+        if !forced && !self.needs_flush() {
             return self.publish(&mut flushed).map(|()| self.head());
         }
         // Before the snapshot is pinned, so that none has rows that were live only after it.
@@ -188,7 +188,7 @@ fn flush_table(
     Ok(FlushedTable { table, published: Arc::new(published) })
 }
 
-fn whole_entry(table: &Table, body: &mut BodyWriter) -> TableEntry {
+pub(crate) fn whole_entry(table: &Table, body: &mut BodyWriter) -> TableEntry {
     TableEntry {
         shape: Some(table.shape.clone()),
         files: table.files.list.iter().map(|file| file.meta.clone()).collect(),

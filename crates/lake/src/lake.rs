@@ -241,6 +241,7 @@ impl Lake {
 
     /// Replays the log from after the snapshot up to `number`.
     pub(crate) fn advance(&self, mut snapshot: Snapshot, number: u64) -> Result<Snapshot> {
+        ensure!(snapshot.number <= number, "snapshot {number} has expired");
         let numbers: Vec<u64> = (snapshot.number + 1..=number).collect();
         for wave in numbers.chunks(REPLAY_WAVE) {
             let entries = wave.par_iter().map(|number| self.entry(*number));
@@ -250,8 +251,7 @@ impl Lake {
                 let Content::Commit { tables, dropped, state } = &entry.header.content else {
                     continue;
                 };
-                snapshot.tables.retain(|name, _| !dropped.iter().any(|gone| **name == *gone));
-                snapshot.change_state(state);
+                snapshot.change(dropped, state);
                 entry
                     .body()
                     .and_then(|body| {

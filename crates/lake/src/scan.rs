@@ -22,27 +22,22 @@ const TAKE_LIMIT_ROWS: u64 = 256 << 10;
 /// Batches that are never empty.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
-/// A piece of a table that can be read by itself: a row group, or a batch of the tail.
+/// A piece of a table that can be read by itself.
 #[derive(Clone)]
 pub struct Part {
-    table: Table,
-    place: Place,
+    pub(crate) table: Table,
+    pub(crate) place: Place,
 }
 
 #[derive(Clone)]
-enum Place {
-    Group(Arc<DataFile>, usize),
+pub(crate) enum Place {
+    /// A stretch of one row group.
+    Group {
+        file: Arc<DataFile>,
+        group: usize,
+        rows: Range<usize>,
+    },
     Tail(usize),
-}
-
-/// Covers dead rows too, and perhaps the part's whole file, so it serves only to prune.
-#[derive(Clone, Debug)]
-pub struct ColumnStatistics {
-    pub rows: u64,
-    pub nulls: u64,
-    /// One element each, in the column's type.
-    pub min: Option<ArrayRef>,
-    pub max: Option<ArrayRef>,
 }
 
 impl Table {
@@ -53,7 +48,12 @@ impl Table {
             .list
             .iter()
             .filter(|file| self.live.count_in(file.meta.ids.clone()) > 0)
-            .flat_map(|file| (0..file.groups()).map(|group| Place::Group(file.clone(), group)));
+            .flat_map(|file| (0..file.groups()).map(move |group| (file, group)))
+            .map(|(file, group)| Place::Group {
+                file: file.clone(),
+                group,
+                rows: 0..file.rows_in(group),
+            });
         groups
             .chain((0..self.tail.len()).map(Place::Tail))
             .filter(|place| {
@@ -94,9 +94,9 @@ impl Table {
     fn consecutive_ids(&self, place: &Place) -> Option<Range<u64>> {
         match place {
             Place::Tail(index) => Some(self.tail[*index].ids()),
-            Place::Group(file, group) => file.meta.consecutive.then(|| {
-                let span = file.group_span(*group);
-                file.meta.ids.start + span.start..file.meta.ids.start + span.end
+            Place::Group { file, group, rows } => file.meta.consecutive.then(|| {
+                let first_id = file.meta.ids.start + *group as u64 * file.meta.group_rows;
+                first_id + rows.start as u64..first_id + rows.end as u64
             }),
         }
     }
@@ -106,26 +106,9 @@ impl Part {
     /// Dead rows included.
     pub fn stored_rows(&self) -> usize {
         match &self.place {
-            Place::Group(file, group) => file.group_span(*group).count(),
+            Place::Group { rows, .. } => rows.len(),
             Place::Tail(index) => self.table.tail[*index].rows.num_rows(),
         }
-    }
-
-    pub fn statistics(&self, column: usize) -> Option<ColumnStatistics> {
-        let (Place::Group(file, group), Some(column)) =
-            (&self.place, self.table.shape.columns.get(column))
-        else {
-            return None;
-        };
-        let whole = file.meta.columns.get(&column.id)?;
-        let own = file.group_meta(self.table.lake(), *group, column);
-        let stored = own.as_ref().unwrap_or(whole);
-        Some(ColumnStatistics {
-            rows: if own.is_some() { self.stored_rows() as u64 } else { file.meta.rows },
-            nulls: stored.nulls,
-            min: stored.bounds.as_ref().and_then(|(min, _)| min.to_array(&column.kind)),
-            max: stored.bounds.as_ref().and_then(|(_, max)| max.to_array(&column.kind)),
-        })
     }
 
     /// The live rows. `columns` are positions in the table's schema, or [`ROW_ID`].
@@ -137,21 +120,28 @@ impl Part {
         stored.extend(consecutive.is_none().then_some(ROW_ID));
 
         let whole = |arrays| Box::new(std::iter::once(Ok((self.stored_rows(), arrays))));
-        let pieces: Box<dyn Iterator<Item = Result<(usize, Vec<ArrayRef>)>> + Send> = match &self
-            .place
-        {
-            Place::Tail(index) => {
-                let column = |c: &usize| table.tail[*index].column(&table.shape, *c);
-                whole(stored.iter().map(column).collect::<Result<_>>()?)
-            }
-            Place::Group(file, group) => {
-                let wanted: Vec<_> = stored.iter().map(|c| table.wanted(*c)).collect();
-                match wanted.iter().map(|wanted| file.cached(*group, wanted)).collect() {
-                    Some(cached) => whole(cached),
-                    None => Box::new(file.decode(table.lake(), *group, wanted, SCAN_BATCH_ROWS)?),
+        let pieces: Box<dyn Iterator<Item = Result<(usize, Vec<ArrayRef>)>> + Send> =
+            match &self.place {
+                Place::Tail(index) => {
+                    let column = |c: &usize| table.tail[*index].column(&table.shape, *c);
+                    whole(stored.iter().map(column).collect::<Result<_>>()?)
                 }
-            }
-        };
+                Place::Group { file, group, rows } => {
+                    let wanted: Vec<_> = stored.iter().map(|c| table.wanted(*c)).collect();
+                    let cached =
+                        |wanted| Some(file.cached(*group, wanted)?.slice(rows.start, rows.len()));
+                    match wanted.iter().map(cached).collect() {
+                        Some(cached) => whole(cached),
+                        None => Box::new(file.decode(
+                            table.lake(),
+                            *group,
+                            rows,
+                            wanted,
+                            SCAN_BATCH_ROWS,
+                        )?),
+                    }
+                }
+            };
 
         let (schema, columns, live) =
             (table.projected(columns), columns.to_vec(), table.live.clone());
@@ -194,7 +184,9 @@ fn select(batch: &RecordBatch, mask: BooleanBuffer) -> Result<RecordBatch> {
 impl std::fmt::Debug for Part {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.place {
-            Place::Group(file, group) => write!(formatter, "{}[{group}]", file.meta.path),
+            Place::Group { file, group, rows } => {
+                write!(formatter, "{}[{group}][{rows:?}]", file.meta.path)
+            }
             Place::Tail(index) => write!(formatter, "tail[{index}]"),
         }
     }

@@ -119,7 +119,8 @@ impl Snapshot {
         })
     }
 
-    pub(crate) fn change_state(&mut self, changes: &[StateChange]) {
+    pub(crate) fn change(&mut self, dropped: &[String], changes: &[StateChange]) {
+        self.tables.retain(|name, _| !dropped.iter().any(|gone| **name == *gone));
         for StateChange { namespace, key, value } in changes {
             let entries = Arc::make_mut(self.state.entry(namespace.clone()).or_default());
             match value {

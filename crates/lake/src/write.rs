@@ -11,17 +11,33 @@ use rayon::prelude::*;
 use crate::arrange::arrange;
 use crate::conform::{batch_of, conform_batch, row_bytes};
 use crate::data_file::{DataFile, ROW_ID_FIELD};
+use crate::encode::{GROUP_ROWS, Hints};
 use crate::file_writer::FileWriter;
 use crate::scalar::Scalar;
 use crate::shape::{Shape, with_field_id};
 use crate::table::{ROW_ID, Table};
 
-const GROUP_ROWS: usize = 128 << 10;
 const GROUP_BYTES: usize = 64 << 20;
 
 /// Writes the table's live rows as `shape` has them, with their ids. Rows are sorted in runs of
 /// what fits in memory.
 pub(crate) fn write_files(table: &Table, shape: &Shape) -> Result<Vec<Arc<DataFile>>> {
+    write(table, shape, Vec::new())
+}
+
+/// Like [`write_files`], for files that will last, and so are worth bloom filters on the columns
+/// that are searched by key.
+pub(crate) fn rewrite_files(table: &Table) -> Result<Vec<Arc<DataFile>>> {
+    let keys = table.all_columns().into_iter().filter(|column| table.has_index(*column));
+    write(
+        table,
+        &table.shape,
+        keys.map(|column| table.shape.columns[column].name.clone()).collect(),
+    )
+}
+
+fn write(table: &Table, shape: &Shape, keys: Vec<String>) -> Result<Vec<Arc<DataFile>>> {
+    let hints = Hints { sorted: shape.layout.sort_by.clone(), keys };
     let columns = [table.all_columns(), vec![ROW_ID]].concat();
     let id_field = Field::new(row_id_name(shape), DataType::UInt64, false);
     let schema = |with_ids: bool, id_field: Field| {
@@ -60,8 +76,9 @@ pub(crate) fn write_files(table: &Table, shape: &Shape) -> Result<Vec<Arc<DataFi
         let pieces: Vec<_> = pieces.map(|piece| (open.remove(&piece.partition), piece)).collect();
         let is_last = waves.peek().is_none();
         let written = pieces.into_par_iter().map(|(writer, piece)| {
-            let start =
-                || FileWriter::new(table, shape, stored.clone(), group_rows, &piece.batches);
+            let start = || {
+                FileWriter::new(table, shape, stored.clone(), group_rows, &piece.batches, &hints)
+            };
             let mut writer = writer.map_or_else(start, Ok)?;
             writer.write(piece.batches, is_last).map(|()| (piece.partition, writer))
         });

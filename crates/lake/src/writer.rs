@@ -92,7 +92,7 @@ impl Writer {
         if writer.head().owner.url == lake.location().url {
             bail!("the lake at {} is no copy, so there is nothing to adopt", lake.location().url);
         }
-        writer.flush_as(Some(new_owner(lake)))?;
+        writer.flush_as(true, Some(new_owner(lake)))?;
         Ok(writer)
     }
 
@@ -175,8 +175,7 @@ impl Writer {
         let mut log = self.log.lock();
         let mut next = (*self.head()).clone();
         next.number += 1;
-        next.tables.retain(|name, _| !commit.dropped.iter().any(|gone| **name == *gone));
-        next.change_state(&commit.state);
+        next.change(&commit.dropped, &commit.state);
         let pending: usize = commit.drafts.iter().map(Draft::pending_bytes).sum();
         let mut body = BodyWriter::with_capacity(pending + pending / 8 + (64 << 10));
         let (mut tables, mut summaries) = (Vec::new(), BTreeMap::new());

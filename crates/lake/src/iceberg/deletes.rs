@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{DeleteFile, Published, PublishedFile};
 use crate::data_file::DataFile;
-use crate::encode::Encoder;
+use crate::encode::{Encoder, Hints};
 use crate::flush::FlushedTable;
 use crate::shape::with_field_id;
 use crate::table::Table;
@@ -112,7 +112,7 @@ fn write_deletes(
         let positions: ArrayRef = Arc::new(Int64Array::from(std::mem::take(positions)));
         batches.push(RecordBatch::try_new(schema.clone(), vec![Arc::new(paths), positions])?);
     }
-    let mut encoder = Encoder::new(schema, vec![1, 1], &batches)?;
+    let mut encoder = Encoder::new(schema, vec![1, 1], &batches, &Hints::default())?;
     encoder.write(&[batches])?;
     let (bytes, footer) = encoder.finish()?;
     let file = DeleteFile {
