@@ -14,6 +14,7 @@ mod functions;
 mod incremental;
 mod model;
 mod parse;
+mod prune;
 mod rows;
 mod scan;
 mod semantics;

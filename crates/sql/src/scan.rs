@@ -1,34 +1,28 @@
-//! Lake tables as DataFusion reads them: by column, in parallel, and without the files whose
-//! statistics rule them out.
+//! Lake tables as DataFusion reads them: by column, and in parallel.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, UInt64Array, new_null_array};
-use arrow::compute::concat;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::stats::Precision;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Column, DFSchema, Result, ScalarValue, Statistics};
+use datafusion::common::{Result, Statistics};
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
-use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
-use lakefeed_lake::{ColumnStatistics, Part, Table};
+use lakefeed_lake::{Part, Table};
 
 use crate::error::external;
 use crate::incremental::slices;
-use crate::types::{conform, convert, sql_schema};
+use crate::prune::Pruner;
+use crate::types::{conform, sql_schema};
 
 /// A thread of its own does not pay for fewer rows than this.
 const ROWS_PER_PARTITION: usize = 32 << 10;
@@ -42,14 +36,6 @@ pub(crate) struct LakeTable {
 impl LakeTable {
     pub(crate) fn new(table: Table, zone: &Arc<str>) -> Self {
         Self { schema: sql_schema(table.schema(), zone), table }
-    }
-
-    /// Which parts may hold rows that pass the filter.
-    fn prune(&self, state: &dyn Session, filter: Expr, parts: &[Part]) -> Result<Vec<bool>> {
-        let schema = DFSchema::try_from(self.schema.clone())?;
-        let predicate = state.create_physical_expr(unnormalize_col(filter), &schema)?;
-        let pruning = PruningPredicateBuilder::new().with_file_schema(self.schema.clone());
-        pruning.try_build(predicate)?.prune(&PartStatistics { parts, schema: &self.schema })
     }
 }
 
@@ -81,16 +67,14 @@ impl TableProvider for LakeTable {
         let mut parts = self.table.parts();
         let all_parts = parts.len();
         // A filter that statistics cannot judge prunes nothing, and is applied above all the same.
-        if !self.table.files().is_empty()
-            && let Some(filter) = conjunction(filters.iter().cloned())
-            && let Ok(wanted) = self.prune(state, filter, &parts)
-        {
-            let mut wanted = wanted.into_iter();
-            parts.retain(|_| wanted.next().unwrap_or(true));
+        let pruner = conjunction(filters.iter().cloned())
+            .and_then(|filter| Pruner::new(state, &self.table, &self.schema, filter).ok());
+        if let Some(pruner) = &pruner {
+            parts = pruner.narrow(parts).map_err(external)?;
         }
         let stored_rows: usize = parts.iter().map(Part::stored_rows).sum();
         let live_rows = self.table.rows() as usize;
-        let rows = match parts.len() == all_parts {
+        let rows = match pruner.is_none() {
             true => Precision::Exact(live_rows),
             false => Precision::Inexact(stored_rows.min(live_rows)),
         };
@@ -111,61 +95,6 @@ impl TableProvider for LakeTable {
             columns,
             rows,
         }))
-    }
-}
-
-struct PartStatistics<'a> {
-    parts: &'a [Part],
-    schema: &'a SchemaRef,
-}
-
-impl PartStatistics<'_> {
-    fn bounds(
-        &self,
-        column: &Column,
-        bound: fn(ColumnStatistics) -> Option<ArrayRef>,
-    ) -> Option<ArrayRef> {
-        let (position, field) = self.schema.column_with_name(&column.name)?;
-        // Bounds leave out NaN, which SQL sorts above every number.
-        if field.data_type().is_floating() {
-            return None;
-        }
-        let of_part = |part: &Part| {
-            let known = part.statistics(position).and_then(bound);
-            let known = known.and_then(|value| convert(&value, field.data_type()).ok());
-            known.unwrap_or_else(|| new_null_array(field.data_type(), 1))
-        };
-        let values: Vec<_> = self.parts.iter().map(of_part).collect();
-        concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()
-    }
-}
-
-impl PruningStatistics for PartStatistics<'_> {
-    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
-        self.bounds(column, |statistics| statistics.min)
-    }
-
-    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
-        self.bounds(column, |statistics| statistics.max)
-    }
-
-    fn num_containers(&self) -> usize {
-        self.parts.len()
-    }
-
-    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
-        let (position, field) = self.schema.column_with_name(&column.name)?;
-        let counts = self.parts.iter().map(|part| Some(part.statistics(position)?.nulls));
-        (!field.data_type().is_nested()).then(|| Arc::new(counts.collect::<UInt64Array>()) as _)
-    }
-
-    fn row_counts(&self) -> Option<ArrayRef> {
-        let counts = self.parts.iter().map(|part| Some(part.statistics(0)?.rows));
-        Some(Arc::new(counts.collect::<UInt64Array>()))
-    }
-
-    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
-        None
     }
 }
 
