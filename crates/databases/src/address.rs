@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, ring};
+use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore};
@@ -123,8 +123,7 @@ impl Address {
     }
 
     fn tls_config(&self) -> Result<ClientConfig> {
-        #[allow(deprecated, reason = "the other provider needs a second C library")]
-        let provider = Arc::new(ring::default_provider());
+        let provider = Arc::new(aws_lc_rs::default_provider());
         let chain = (self.ssl_mode >= SslMode::VerifyCa).then(|| {
             let roots = Arc::new(self.roots()?);
             let builder = WebPkiServerVerifier::builder_with_provider(roots, provider.clone());

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
-use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimestampMicrosecondType};
 use chrono::{DateTime, Offset, TimeDelta, TimeZone};
 use chrono_tz::Tz;
-use lakefeed_formats::{ColumnNames, Records};
+use lakefeed_formats::{ColumnNames, Records, widen_array};
 use lakefeed_project::Mode;
 use lakefeed_sources::{Action, Scope};
 
@@ -144,10 +143,9 @@ impl Mapping {
                 clocks.unary::<_, TimestampMicrosecondType>(|clock| to_instant(clock, zone));
             values = Arc::new(instants.with_data_type(instant_type()));
         }
-        cast_with_options(&values, to, &CastOptions { safe: false, ..Default::default() })
-            .with_context(|| {
-                format!("{}.{} does not fit its declared type", self.table, self.name(column))
-            })
+        cast_exactly(&values, to).with_context(|| {
+            format!("{}.{} does not fit its declared type", self.table, self.name(column))
+        })
     }
 
     /// Also tells `count_unfit` of each column with values that became NULL.
@@ -179,6 +177,19 @@ impl Mapping {
             unchanged: unchanged.collect(),
         })
     }
+}
+
+/// Fails where a cast would round.
+fn cast_exactly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let cast = widen_array(values, to)?;
+    let compared_as = match (values.data_type(), to) {
+        (DataType::Utf8, DataType::Decimal128(..)) => &DataType::Decimal256(76, 38),
+        (DataType::Utf8, _) => to,
+        (from, _) => from,
+    };
+    let same = *widen_array(values, compared_as)? == *widen_array(&cast, compared_as)?;
+    ensure!(same, "a value would lose digits");
+    Ok(cast)
 }
 
 /// A repeated reading is its first occurrence, and a skipped one keeps the offset before the gap.

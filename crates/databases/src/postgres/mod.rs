@@ -3,6 +3,7 @@
 mod catalog;
 mod check;
 mod pgoutput;
+mod pool;
 mod publication;
 mod slot;
 mod snapshot;
@@ -16,8 +17,8 @@ use anyhow::Result;
 use async_trait::async_trait;
 use lakefeed_project::{DatabaseSource, Mode};
 use lakefeed_sources::{Problem, SourceError};
-use parking_lot::Mutex;
 
+use self::pool::{Lease, Pool};
 use self::slot::WalPosition;
 use self::snapshot::SharedSnapshot;
 use self::wire::Connection;
@@ -36,7 +37,7 @@ pub struct Postgres {
     address: Arc<Address>,
     by_log: bool,
     /// Connections for short queries.
-    idle: Arc<Mutex<Vec<Connection>>>,
+    idle: Arc<Pool>,
 }
 
 impl Postgres {
@@ -49,20 +50,11 @@ impl Postgres {
         })
     }
 
-    async fn lease(&self) -> Result<Connection> {
-        let idle = self.idle.lock().pop();
-        match idle {
-            Some(connection) => Ok(connection),
-            None => Connection::open(&self.address, false).await,
-        }
-    }
-
-    /// Keeps the connection only if its work went well.
-    fn give_back<T>(&self, connection: Connection, outcome: Result<T>) -> Result<T> {
-        if outcome.is_ok() {
-            self.idle.lock().push(connection);
-        }
-        outcome
+    async fn lease(&self) -> Result<Lease<'_>> {
+        Ok(match self.idle.take() {
+            Some(lease) => lease,
+            None => self.idle.adopt(Connection::open(&self.address, false).await?),
+        })
     }
 
     async fn replicate(&self) -> Result<Connection> {
@@ -94,27 +86,19 @@ impl Driver for Postgres {
     type Position = WalPosition;
 
     async fn list(&self) -> Result<(Vec<TableName>, String)> {
-        let mut connection = self.lease().await?;
-        let names = catalog::list(&mut connection).await;
-        Ok((self.give_back(connection, names)?, "public".into()))
+        Ok((catalog::list(&mut *self.lease().await?).await?, "public".into()))
     }
 
     async fn describe(&self, names: &[TableName]) -> Result<Vec<Table>> {
-        let mut connection = self.lease().await?;
-        let tables = catalog::describe(&mut connection, names, self.by_log).await;
-        self.give_back(connection, tables)
+        catalog::describe(&mut *self.lease().await?, names, self.by_log).await
     }
 
     async fn check(&self, reader: &Reader, tables: &[Table], log: bool) -> Result<Vec<Problem>> {
-        let mut connection = self.lease().await?;
-        let problems = check::check(&mut connection, reader, tables, log).await;
-        self.give_back(connection, problems)
+        check::check(&mut *self.lease().await?, reader, tables, log).await
     }
 
     async fn publish(&self, reader: &Reader, tables: &mut [Table]) -> Result<()> {
-        let mut connection = self.lease().await?;
-        let published = publication::publish(&mut connection, reader, tables).await;
-        self.give_back(connection, published)
+        publication::publish(&mut *self.lease().await?, reader, tables).await
     }
 
     async fn find_gap(&self, reader: &Reader, position: &WalPosition) -> Result<Option<String>> {
@@ -144,13 +128,11 @@ impl Driver for Postgres {
     }
 
     async fn explain(&self, old: &Shape, new: &Table) -> Result<Alteration> {
-        let mut connection = self.lease().await?;
-        let alteration = catalog::explain(&mut connection, old, new).await;
-        self.give_back(connection, alteration)
+        catalog::explain(&mut *self.lease().await?, old, new).await
     }
 
     async fn snapshot(&self, tables: &[TableName], readers: usize) -> Result<Box<dyn Snapshot>> {
-        let mut exporter = self.lease().await?;
+        let mut exporter = Connection::open(&self.address, false).await?;
         let export = format!("{}; SELECT pg_export_snapshot()", snapshot::BEGIN);
         let snapshot =
             self.import(&exporter.query(&export).await?.concat(), tables, readers).await?;

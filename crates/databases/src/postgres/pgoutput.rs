@@ -190,9 +190,7 @@ impl Relation {
         types: &mut Types,
     ) -> Result<()> {
         if !self.has_shape(log.shape(id), types, id, log) {
-            let mut connection = server.lease().await?;
-            let loaded = Types::load(&mut connection).await;
-            *types = server.give_back(connection, loaded)?;
+            *types = Types::load(&mut *server.lease().await?).await?;
         }
         let old = log.shape(id).clone();
         if !self.has_shape(&old, types, id, log) {

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use parking_lot::Mutex;
+
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
 use super::catalog::{self, Relation, Types, quote};
+use super::pool::{Lease, Pool};
 use super::types::Binary;
 use super::wire::Connection;
 use crate::address::Address;
@@ -20,7 +21,7 @@ const MAX_PARTS: u64 = 16;
 const MIN_PART_PAGES: u64 = 1024;
 
 pub struct SharedSnapshot {
-    idle: Mutex<Vec<Connection>>,
+    idle: Pool,
     tables: Vec<Table>,
     relations: Vec<Relation>,
 }
@@ -70,11 +71,11 @@ impl SharedSnapshot {
             let unchanged = connection.query(&unchanged).await? == ["t"];
             ensure!(unchanged, "{} was rewritten as its copy began", table.name);
         }
-        Ok(Self { idle: Mutex::new(idle), tables, relations })
+        Ok(Self { idle: Pool::new(idle), tables, relations })
     }
 
-    fn take(&self) -> Result<Connection> {
-        self.idle.lock().pop().context("another reader of this copy failed")
+    fn take(&self) -> Result<Lease<'_>> {
+        self.idle.take().context("another reader of this copy failed")
     }
 }
 
@@ -104,9 +105,8 @@ impl Snapshot for SharedSnapshot {
             FROM unnest('{{{}}}'::oid[]) oid",
             oids.join(",")
         );
-        let mut connection = self.take()?;
-        let pages: u64 = connection.query(&pages).await?.concat().parse()?;
-        self.idle.lock().push(connection);
+        let pages: u64 = self.take()?.query(&pages).await?.concat().parse()?;
+
         let parts = (pages / MIN_PART_PAGES).clamp(1, MAX_PARTS);
         if parts == 1 {
             return Ok(vec![select]);
@@ -125,10 +125,11 @@ impl Snapshot for SharedSnapshot {
         let formats: Vec<_> = table.shape.columns.iter().map(Binary::of).collect();
         let mut connection = self.take()?;
         connection.send_query(&format!("COPY ({query}) TO STDOUT (FORMAT binary)")).await?;
+        let incoming = &mut connection.incoming;
         let mut header_bytes = COPY_HEADER_BYTES;
         loop {
             // The server sends one row in each message.
-            let mut row = match connection.incoming.message().await? {
+            let mut row = match incoming.message().await? {
                 (b'd', row) => row,
                 (b'Z', _) => break,
                 _ => continue,
@@ -145,7 +146,7 @@ impl Snapshot for SharedSnapshot {
             ensure!(row.0.is_empty(), "the server sent more than a row in one message");
             copier.end_row().await?;
         }
-        self.idle.lock().push(connection);
+
         Ok(())
     }
 }

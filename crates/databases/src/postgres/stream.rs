@@ -22,8 +22,8 @@ use crate::driver::Reader;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 const SLOT_REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// The server speaks up after half of its own timeout, even while it skips a long transaction.
-const SENDER_TIMEOUT: &str = "SET wal_sender_timeout = '60s'";
-const PATIENCE: Duration = Duration::from_secs(90);
+const SENDER_TIMEOUT: &str = "SET wal_sender_timeout = '30s'";
+const PATIENCE: Duration = Duration::from_secs(40);
 /// A slot stays taken for a moment after its last reader went away.
 const SLOT_IN_USE: &str = "55006";
 const SLOT_ATTEMPTS: u32 = 25;
@@ -148,11 +148,7 @@ async fn confirm(
 
 async fn report_slot(server: Postgres, reader: Reader, feed: Arc<Feed>) -> Result<()> {
     loop {
-        let slot = async {
-            let mut connection = server.lease().await?;
-            let slot = slot::find(&mut connection, &reader).await;
-            server.give_back(connection, slot)
-        };
+        let slot = async { slot::find(&mut *server.lease().await?, &reader).await };
         // If the server is gone, the log's own connection says so.
         let slot = slot.await.ok().flatten();
         feed.report(|progress| {

@@ -95,6 +95,8 @@ pub struct Incoming {
     socket: ReadHalf<Box<dyn Socket>>,
     buffer: Vec<u8>,
     consumed: usize,
+    /// The server has answered the last query in full.
+    ready: bool,
     /// How long the server may say nothing before the connection counts as dead.
     pub patience: Option<Duration>,
 }
@@ -117,6 +119,7 @@ impl Incoming {
             }
             let (tag, start) = (unread[0], self.consumed + HEADER_BYTES);
             self.consumed += length;
+            self.ready = tag == b'Z';
             let fields = Fields(&self.buffer[start..self.consumed]);
             return if tag == b'E' { Err(server_error(fields)?) } else { Ok((tag, fields)) };
         }
@@ -180,7 +183,8 @@ impl Connection {
             }
             let socket = if encrypt { address.encrypt(stream).await? } else { Box::new(stream) };
             let (socket, writer) = tokio::io::split(socket);
-            let incoming = Incoming { socket, buffer: Vec::new(), consumed: 0, patience: None };
+            let incoming =
+                Incoming { socket, buffer: Vec::new(), consumed: 0, ready: false, patience: None };
             let mut connection = Self { incoming, outgoing: Outgoing(writer) };
             connection.log_in(address, replication).await?;
             connection.query(SESSION).await?;
@@ -237,7 +241,12 @@ impl Connection {
         }
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.incoming.ready
+    }
+
     pub async fn send_query(&mut self, sql: &str) -> Result<()> {
+        self.incoming.ready = false;
         self.outgoing.send(|out| frontend::query(sql, out)).await
     }
 
