@@ -224,7 +224,7 @@ impl Node {
 
     fn kind_for_cell(&mut self, cell: &[u8], style: &Style) -> Option<Kind> {
         let text = cell.trim_ascii();
-        let plain = plain_spelling(text, style.decimal_comma, false).unwrap_or_default();
+        let plain = plain_spelling(text, style.has_decimal_comma(), false).unwrap_or_default();
         let number = Number::parse(&plain);
         let typed = self.kind_for_moment(text, style).or_else(|| match number {
             Some(number) if reads_as_number(&number, &plain) => self.kind_for_number(&number),

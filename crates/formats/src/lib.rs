@@ -36,3 +36,6 @@ pub use types::{common_type, widen_array};
 
 pub use self::csv::Dialect;
 pub use self::parquet::read_parquet;
+
+#[cfg(test)]
+mod tests;

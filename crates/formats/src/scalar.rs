@@ -20,13 +20,18 @@ pub(crate) struct Style {
     pub format: Format,
     pub timezone: Tz,
     pub date_format: Option<String>,
-    pub decimal_comma: bool,
+    /// `None` if nothing tells which mark is the decimal one.
+    pub decimal_comma: Option<bool>,
 }
 
 impl Style {
     /// Whether every value comes as text.
     pub fn is_textual(&self) -> bool {
         matches!(self.format, Format::Csv | Format::Canal)
+    }
+
+    pub fn has_decimal_comma(&self) -> bool {
+        self.decimal_comma == Some(true)
     }
 
     /// Text that merely looks like a date in a form other than ISO is one only in CSV.
@@ -196,15 +201,16 @@ impl Column<'_> {
     fn push_digits(&mut self, text: &[u8], style: &Style) -> Option<()> {
         if let Some((short, end)) = Short::read(text, 0)
             && end == text.len()
-            && (short.scale == 0 || !style.decimal_comma)
+            && (short.scale == 0 || !style.has_decimal_comma())
             && self.push_short(short)
         {
             return Some(());
         }
         let fixed = self.node.fixed;
         // `1,234` is a thousand in one country and not much more than one in the next.
-        let is_unambiguous = style.decimal_comma || text.contains(&b'.') || !text.contains(&b',');
-        let plain = plain_spelling(text, style.decimal_comma, fixed && is_unambiguous)?;
+        let is_unambiguous =
+            style.decimal_comma.is_some() || text.contains(&b'.') || !text.contains(&b',');
+        let plain = plain_spelling(text, style.has_decimal_comma(), fixed && is_unambiguous)?;
         match Number::parse(&plain) {
             Some(number) if fixed || reads_as_number(&number, &plain) => {
                 self.push_number(&number, style)

@@ -44,7 +44,7 @@ impl TableDecoder {
             format: if source.carries_changes() { source.format() } else { Format::Json },
             timezone: source.timezone,
             date_format: decoding.date_format.clone(),
-            decimal_comma: false,
+            decimal_comma: None,
         };
         Ok(Self { name: table.into(), root, options, style, nulls: decoding.nulls.clone() })
     }
@@ -60,11 +60,12 @@ impl TableDecoder {
     }
 
     pub fn json(&mut self, records: &[&[u8]]) -> Decoded {
-        self.decode(records, &self.style.clone(), &json::read_record)
+        self.decode(&self.root.fields(), records, &self.style.clone(), &json::read_record)
     }
 
     /// Fields meet columns by the names in the dialect's header.
     pub fn csv(&mut self, dialect: &Dialect, records: &[&[u8]]) -> Decoded {
+        let before = self.root.fields();
         let mut bind = |source: &String| {
             let index = self.root.bind(source);
             let column = &mut self.root.children[index];
@@ -81,7 +82,9 @@ impl TableDecoder {
         };
         let nulls = self.nulls.clone();
         let reader = csv::RowReader { dialect, columns: &columns, nulls: &nulls };
-        self.decode(records, &style, &|root, record, style| reader.read(root, record, style))
+        self.decode(&before, records, &style, &|root, record, style| {
+            reader.read(root, record, style)
+        })
     }
 
     /// The column of a field that has been seen.
@@ -89,8 +92,13 @@ impl TableDecoder {
         Some(&self.root.children[self.root.find(source)?].name)
     }
 
-    fn decode(&mut self, records: &[&[u8]], style: &Style, read: &impl Reader) -> Decoded {
-        let before = self.root.fields();
+    fn decode(
+        &mut self,
+        before: &Fields,
+        records: &[&[u8]],
+        style: &Style,
+        read: &impl Reader,
+    ) -> Decoded {
         let (batches, bad) = rows::decode(&mut self.root, records, style, read);
         for column in &mut self.root.children {
             if let Some(doubt) = column.doubt.take() {
@@ -104,7 +112,7 @@ impl TableDecoder {
             reason: bad.reason,
             field: bad.field,
         });
-        Decoded { rejects: rejects.collect(), outputs: self.outputs(&before, batches) }
+        Decoded { rejects: rejects.collect(), outputs: self.outputs(before, batches) }
     }
 
     /// The batches, led by the changes of type that the table could not work out by itself.
@@ -113,8 +121,8 @@ impl TableDecoder {
         before: &Fields,
         batches: Vec<RecordBatch>,
     ) -> Vec<(String, Output)> {
-        let now = batches.first().map(|batch| batch.schema_ref().fields());
-        let retyped = now.filter(|now| *now != before).into_iter().flatten().filter_map(|field| {
+        let now = Some(self.root.fields()).filter(|now| now != before).unwrap_or_default();
+        let retyped = now.iter().filter_map(|field| {
             let (old, new) = (before.find(field.name())?.1.data_type(), field.data_type());
             let follows = common_type(old, new).is_some_and(|common| common.equals_datatype(new));
             (!follows).then(|| Output::Retype { column: field.name().clone(), to: new.clone() })

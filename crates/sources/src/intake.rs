@@ -183,7 +183,7 @@ impl Intake {
             let mut framing = context.map_or(Ok(Framing::Values), serde_json::from_str)?;
             if let Framing::Csv(dialect) = &mut framing {
                 let settings = &self.options.decoding;
-                dialect.decimal_comma = settings.decimal_comma.unwrap_or(dialect.decimal_comma);
+                dialect.decimal_comma = settings.decimal_comma.or(dialect.decimal_comma);
             }
             let records: Vec<&[u8]> = alike.iter().map(|letter| &letter.raw[..]).collect();
             let decoded = self.in_folders(origin, |intake| intake.decode(&framing, &records))?;

@@ -68,8 +68,8 @@ impl Dialect {
         }
         let data = &rows[titles + usize::from(has_header)..];
         dialect.padded &= first.is_padded(dialect.delimiter);
-        dialect.decimal_comma = (settings.decimal_comma)
-            .unwrap_or_else(|| dialect.delimiter != b',' && has_decimal_commas(data));
+        dialect.decimal_comma =
+            settings.decimal_comma.or_else(|| decimal_mark(data, dialect.delimiter));
         if has_header {
             // Unnamed fields at the end are columns only if a row fills them.
             let filled = data.iter().map(Row::width).filter(|width| *width <= first.cells.len());
@@ -134,8 +134,8 @@ fn titles(rows: &[Row]) -> usize {
     }
 }
 
-/// Whether some cell is a number only with a decimal comma, and none only with a point.
-fn has_decimal_commas(rows: &[Row]) -> bool {
+/// `Some(true)` if some cell is a number only with a decimal comma, and none only with a point.
+fn decimal_mark(rows: &[Row], delimiter: u8) -> Option<bool> {
     let is_number = |cell: &String, comma: bool| {
         let plain = plain_spelling(cell.trim().as_bytes(), comma, true);
         plain.is_some_and(|plain| Number::parse(&plain).is_some())
@@ -144,7 +144,8 @@ fn has_decimal_commas(rows: &[Row]) -> bool {
         let mut cells = rows.iter().flat_map(|row| &row.cells);
         cells.any(|cell| is_number(cell, comma) && !is_number(cell, !comma))
     };
-    needs(true) && !needs(false)
+    // Between commas, a quoted `1,2` is as likely a list.
+    (delimiter != b',' && needs(true) && !needs(false)).then_some(true)
 }
 
 fn distinct(cells: &[String]) -> Vec<String> {

@@ -22,7 +22,7 @@ pub struct Dialect {
     pub line_end: u8,
     /// Spaces around fields are only there for the eye.
     pub padded: bool,
-    pub decimal_comma: bool,
+    pub decimal_comma: Option<bool>,
     /// The name of each field, no two alike.
     pub header: Vec<String>,
     /// The header as written, since files that were joined together repeat it.
