@@ -108,3 +108,8 @@ impl<'de> Deserialize<'de> for Rows {
         Self::decode(&bytes).map_err(de::Error::custom)
     }
 }
+
+/// Such as `1 row` or `3 rows`.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
