@@ -1,6 +1,7 @@
 //! Threads for blocking work. Unlike a runtime's, they do not keep a stopping process alive.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow};
 use tokio::sync::oneshot;
@@ -8,9 +9,9 @@ use tokio::sync::oneshot;
 /// The query planner recurses deeply.
 const STACK_BYTES: usize = 16 << 20;
 
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES);
-    builder.spawn(work).map(drop).context("cannot start a thread")
+    builder.spawn(work).context("cannot start a thread")
 }
 
 /// Awaits blocking work.

@@ -167,8 +167,9 @@ impl Models {
         self.waves.is_empty()
     }
 
-    pub fn running(&self) -> BTreeSet<&str> {
-        let entries = self.waves.iter().flat_map(|wave| &wave.entries);
+    /// The units that run in a wave older than `age`.
+    pub fn running_long(&self, age: Duration) -> BTreeSet<&str> {
+        let entries = self.waves.iter().filter(|wave| wave.started.elapsed() > age).flat_map(|wave| &wave.entries);
         entries.filter(|entry| matches!(entry.stage, Stage::Running)).map(|entry| entry.unit.name()).collect()
     }
 
