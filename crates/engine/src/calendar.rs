@@ -169,7 +169,9 @@ mod tests {
     fn a_daily_schedule_runs_once_on_each_day_of_a_clock_change() {
         let calendar = Calendar(Tz::Europe__Berlin);
         let schedule = "30 2 * * *".parse().unwrap();
-        let next = |from| calendar.show(calendar.next_run(&schedule, calendar.parse(from).unwrap()).unwrap());
+        let next = |from| {
+            calendar.show(calendar.next_run(&schedule, calendar.parse(from).unwrap()).unwrap())
+        };
         assert_eq!(next("2026-03-29"), "2026-03-29 03:00:00+02:00");
         assert_eq!(next("2026-10-25"), "2026-10-25 02:30:00+02:00");
         assert_eq!(next("2026-10-25T02:10:00+01:00"), "2026-10-26 02:30:00+01:00");

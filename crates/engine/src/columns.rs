@@ -25,12 +25,20 @@ impl<'a, T> Columns<'a, T> {
         self.maybe_text(name, |row| Some(value(row)))
     }
 
-    pub fn maybe_text<S: ToString>(self, name: &'static str, value: impl Fn(&'a T) -> Option<S>) -> Self {
+    pub fn maybe_text<S: ToString>(
+        self,
+        name: &'static str,
+        value: impl Fn(&'a T) -> Option<S>,
+    ) -> Self {
         let values = self.rows.iter().map(|row| value(row).map(|text| text.to_string()));
         self.add(name, StringArray::from_iter(values))
     }
 
-    pub fn count<N: Into<Option<u64>>>(self, name: &'static str, value: impl Fn(&'a T) -> N) -> Self {
+    pub fn count<N: Into<Option<u64>>>(
+        self,
+        name: &'static str,
+        value: impl Fn(&'a T) -> N,
+    ) -> Self {
         let values = self.rows.iter().map(|row| value(row).into().map(|count| count as i64));
         self.add(name, Int64Array::from_iter(values))
     }
@@ -45,8 +53,13 @@ impl<'a, T> Columns<'a, T> {
         self.add(name, BooleanArray::from_iter(values))
     }
 
-    pub fn time<M: Into<Option<Time>>>(self, name: &'static str, value: impl Fn(&'a T) -> M) -> Self {
-        let values = self.rows.iter().map(|row| value(row).into().map(|time| time.timestamp_micros()));
+    pub fn time<M: Into<Option<Time>>>(
+        self,
+        name: &'static str,
+        value: impl Fn(&'a T) -> M,
+    ) -> Self {
+        let values =
+            self.rows.iter().map(|row| value(row).into().map(|time| time.timestamp_micros()));
         self.add(name, TimestampMicrosecondArray::from_iter(values).with_timezone("+00:00"))
     }
 
@@ -62,7 +75,8 @@ impl<'a, T> Columns<'a, T> {
 
 /// Each row as a JSON object.
 pub(crate) fn json_rows(batch: &RecordBatch) -> Result<Vec<String>> {
-    let mut writer = WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+    let mut writer =
+        WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
     writer.write(batch)?;
     Ok(String::from_utf8(writer.into_inner())?.lines().map(str::to_owned).collect())
 }

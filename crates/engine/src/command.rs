@@ -51,6 +51,14 @@ impl Command {
         self.writes() || matches!(self, Self::Status | Self::Sql { .. })
     }
 
+    pub(crate) fn works_without_lake(&self) -> bool {
+        matches!(self, Self::Check | Self::Explain { .. })
+    }
+
+    pub(crate) fn creates_lake(&self) -> bool {
+        false
+    }
+
     pub fn writes(&self) -> bool {
         matches!(self, Self::Flush | Self::Adopt | Self::Drop { .. })
     }

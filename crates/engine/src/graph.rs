@@ -48,7 +48,8 @@ impl Graph {
         tables: &BTreeSet<String>,
     ) -> Self {
         let mut known = tables.clone();
-        known.extend(project.settings.sources.iter().flat_map(|(name, source)| source.tables(name)));
+        known
+            .extend(project.settings.sources.iter().flat_map(|(name, source)| source.tables(name)));
         let mut definitions = stored.clone();
         definitions.extend(files.clone());
         let mut problems = BTreeMap::new();
@@ -59,10 +60,13 @@ impl Graph {
             };
             let edited = |name: &String| definitions.get(name) != stored.get(name);
             // An edit can close a cycle of unchanged models, which must outlive it.
-            let (edits, others): (Vec<_>, _) = faults.into_iter().partition(|(name, _)| edited(name));
+            let (edits, others): (Vec<_>, _) =
+                faults.into_iter().partition(|(name, _)| edited(name));
             for (name, fault) in if edits.is_empty() { others } else { edits } {
                 let failed = definitions.remove(&name);
-                if let Some(last_good) = stored.get(&name).filter(|last| Some(*last) != failed.as_ref()) {
+                if let Some(last_good) =
+                    stored.get(&name).filter(|last| Some(*last) != failed.as_ref())
+                {
                     definitions.insert(name.clone(), last_good.clone());
                 }
                 problems.entry(name).or_insert(fault);
@@ -117,7 +121,8 @@ fn link(
     let (mut nodes, mut order) = (BTreeMap::<String, Node>::new(), Vec::new());
     let mut left: Vec<&str> = uses.keys().copied().collect();
     while !left.is_empty() {
-        let unlinked = |used: &&Use| definitions.contains_key(&used.name) && !nodes.contains_key(&used.name);
+        let unlinked =
+            |used: &&Use| definitions.contains_key(&used.name) && !nodes.contains_key(&used.name);
         let (ready, blocked): (Vec<&str>, _) =
             left.iter().partition(|name| !uses[**name].iter().any(|used| unlinked(&used)));
         if ready.is_empty() {
@@ -136,7 +141,8 @@ fn link(
 
 fn node(model: &Arc<Model>, uses: &[Use], linked: &BTreeMap<String, Node>) -> Node {
     let names = uses.iter().filter(|used| used.in_query).map(|used| used.name.clone()).collect();
-    let mut node = Node { model: model.clone(), names, inputs: BTreeSet::new(), views: BTreeMap::new() };
+    let mut node =
+        Node { model: model.clone(), names, inputs: BTreeSet::new(), views: BTreeMap::new() };
     for used in uses {
         match linked.get(&used.name).filter(|other| other.model.header.view) {
             Some(view) => {
@@ -183,29 +189,47 @@ fn resolve(
     if known.contains(&model.name) {
         return Err(fault(None, format!("{} is already a table that no model fills", model.name)));
     }
-    let references = lakefeed_sql::references(&model.sql).map_err(|error| located(model, &error))?;
+    let references =
+        lakefeed_sql::references(&model.sql).map_err(|error| located(model, &error))?;
     let mut uses: Vec<Use> = references
         .into_iter()
-        .map(|used| Use { line: Some(file_line(model, used.line as usize)), name: used.name, in_query: true })
+        .map(|used| Use {
+            line: Some(file_line(model, used.line as usize)),
+            name: used.name,
+            in_query: true,
+        })
         .collect();
     for check in &model.header.checks {
-        let names = checked_against(&check.rule).map_err(|error| fault(None, format!("{}: {}", check.name, error.message)))?;
+        let names = checked_against(&check.rule)
+            .map_err(|error| fault(None, format!("{}: {}", check.name, error.message)))?;
         let others = names.into_iter().filter(|name| *name != model.name);
         uses.extend(others.map(|name| Use { name, line: None, in_query: false }));
     }
     for condition in &model.header.wait_for {
         let references = lakefeed_sql::references(&wait_query(condition));
-        let references = references.map_err(|error| fault(None, format!("wait_for: {}", error.message)))?;
-        uses.extend(references.into_iter().map(|used| Use { name: used.name, line: None, in_query: false }));
+        let references =
+            references.map_err(|error| fault(None, format!("wait_for: {}", error.message)))?;
+        uses.extend(references.into_iter().map(|used| Use {
+            name: used.name,
+            line: None,
+            in_query: false,
+        }));
     }
     for Use { name, line, .. } in &uses {
-        if definitions.contains_key(name) || known.iter().any(|pattern| matches_pattern(pattern, name)) {
+        if definitions.contains_key(name)
+            || known.iter().any(|pattern| matches_pattern(pattern, name))
+        {
             continue;
         }
-        return Err(fault(*line, match broken.get(name) {
-            Some(cause) => format!("reads {name}, whose own file is at fault ({})", cause.place),
-            None => unknown("table", name, known.iter().chain(definitions.keys())),
-        }));
+        return Err(fault(
+            *line,
+            match broken.get(name) {
+                Some(cause) => {
+                    format!("reads {name}, whose own file is at fault ({})", cause.place)
+                }
+                None => unknown("table", name, known.iter().chain(definitions.keys())),
+            },
+        ));
     }
     Ok(uses)
 }
@@ -214,7 +238,9 @@ fn resolve(
 pub(crate) fn checked_against(rule: &Rule) -> Result<Vec<String>, SqlError> {
     Ok(match rule {
         Rule::Relationships { to, .. } => vec![to.clone()],
-        Rule::Sql(query) => lakefeed_sql::references(query)?.into_iter().map(|used| used.name).collect(),
+        Rule::Sql(query) => {
+            lakefeed_sql::references(query)?.into_iter().map(|used| used.name).collect()
+        }
         _ => Vec::new(),
     })
 }
@@ -230,7 +256,11 @@ fn file_line(model: &Model, query_line: usize) -> usize {
 }
 
 /// Says that `name` does not exist, and which of `names` may be meant.
-pub(crate) fn unknown<'a>(kind: &str, name: &str, names: impl IntoIterator<Item = &'a String>) -> String {
+pub(crate) fn unknown<'a>(
+    kind: &str,
+    name: &str,
+    names: impl IntoIterator<Item = &'a String>,
+) -> String {
     let distance = |other: &str| {
         let without_schema = other.rsplit('.').next().unwrap_or(other);
         strsim::levenshtein(name, other).min(strsim::levenshtein(name, without_schema))

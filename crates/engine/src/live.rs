@@ -11,12 +11,18 @@ use lakefeed_sources::Progress;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
+use crate::calendar::Time;
+
+const REMEMBERED_TIMES: usize = 1 << 16;
+
 pub(crate) struct Live {
     head: RwLock<Arc<Snapshot>>,
     pub numbers: watch::Sender<u64>,
     pub is_ready: AtomicBool,
     pub sources: Mutex<BTreeMap<String, SourceStatus>>,
     pub totals: Mutex<Totals>,
+    /// When some snapshots were made, since reading that from the log means a whole object.
+    pub times: Mutex<BTreeMap<u64, Time>>,
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +63,7 @@ impl Live {
             is_ready: AtomicBool::new(false),
             sources: Mutex::default(),
             totals: Mutex::default(),
+            times: Mutex::default(),
         })
     }
 
@@ -66,12 +73,22 @@ impl Live {
     }
 
     pub fn publish(&self, snapshot: Arc<Snapshot>) {
+        self.remember_time(snapshot.number(), snapshot.created_at());
         let (number, mut head) = (snapshot.number(), self.head.write());
         if number >= head.number() {
             let _older = std::mem::replace(&mut *head, snapshot);
             drop(head);
-            self.numbers.send_if_modified(|newest| number > std::mem::replace(newest, number.max(*newest)));
+            self.numbers
+                .send_if_modified(|newest| number > std::mem::replace(newest, number.max(*newest)));
         }
+    }
+
+    pub fn remember_time(&self, number: u64, time: Time) {
+        let mut times = self.times.lock();
+        if times.len() >= REMEMBERED_TIMES {
+            times.clear();
+        }
+        times.insert(number, time);
     }
 
     pub fn source(&self, name: &str) -> SourceStatus {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use lakefeed_lake::{Clock, Lake, LakeOptions, Location, SystemClock};
-use lakefeed_project::{Project, SourceSettings, matches_pattern};
+use lakefeed_lake::{Clock, Lake, LakeOptions, Location, Snapshot, SystemClock, Writer};
+use lakefeed_project::{Project, SourceSettings, Variables, matches_pattern};
 use lakefeed_sources::Source;
 use lakefeed_sql::{Options, Session};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -57,19 +57,30 @@ impl Context {
     /// Without `create`, a folder that is not there reads as an empty place and is not made.
     pub fn new(setup: Setup, create: bool) -> Result<Arc<Self>> {
         let Setup { project, sources, location, clock, patience } = setup;
-        let memory_bytes = project.settings.memory.map_or_else(default_memory, |size| size.0) as usize;
-        let folder = project.path(&project.settings.lake);
+        let memory_bytes =
+            project.settings.memory.map_or_else(default_memory, |size| size.0) as usize;
+        let place = &project.settings.lake;
         let location = match location {
             Some(location) => location,
-            None if create || folder.exists() => Location::folder(&folder)?,
+            None if create || place.contains("://") || project.path(place).exists() => {
+                Location::parse(place, &project.root, Variables::load(&project.root)?.all())?
+            }
             None => Location { url: project.lake_location(), ..Location::memory() },
         };
         let cache_folder = project.cache_dir();
+        let file_bytes = project.settings.upkeep.file_size.0 as _;
         let timezone = project.settings.timezone;
         let spill_folder = cache_folder.join("spill");
         Ok(Arc::new(Self {
-            session: Session::new(Options { timezone, memory_bytes: memory_bytes / 3, spill_folder })?,
-            lake: Lake::open(location, LakeOptions { clock, memory_bytes, cache_folder }),
+            session: Session::new(Options {
+                timezone,
+                memory_bytes: memory_bytes / 3,
+                spill_folder,
+            })?,
+            lake: Lake::open(
+                location,
+                LakeOptions { clock, memory_bytes, cache_folder, file_bytes },
+            ),
             calendar: Calendar(timezone),
             runtime: tokio::runtime::Handle::current(),
             project,
@@ -99,7 +110,8 @@ impl Context {
             let mut sources = self.project.settings.sources.iter();
             sources.find(|(name, source)| source.tables(name).iter().any(|pattern| fits(pattern)))
         };
-        let found = find(&|pattern| pattern == table).or_else(|| find(&|pattern| matches_pattern(pattern, table)));
+        let found = find(&|pattern| pattern == table)
+            .or_else(|| find(&|pattern| matches_pattern(pattern, table)));
         found.map(|(name, source)| (name.as_str(), source))
     }
 }
@@ -109,4 +121,9 @@ fn default_memory() -> u64 {
     let memory = MemoryRefreshKind::nothing().with_ram();
     let system = System::new_with_specifics(RefreshKind::nothing().with_memory(memory));
     system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 2
+}
+
+/// Stands in for a lake that does not exist.
+pub(crate) fn empty_snapshot() -> Result<Arc<Snapshot>> {
+    Ok(Writer::open(&Lake::in_memory())?.head())
 }

@@ -26,13 +26,26 @@ pub(crate) struct Trouble {
 pub(crate) fn of_run(pipeline: &Pipeline) -> Result<Report> {
     let mut report = Report::default();
     for (table, counts) in &pipeline.live.totals.lock().counts {
-        let parts = [(counts.repeats, "repeated"), (counts.rejected, "rejected (see `lakefeed dead-letters list`)")];
-        let parts = parts.iter().filter(|(count, _)| *count > 0).map(|(count, fate)| format!(", {count} {fate}"));
+        let parts = [
+            (counts.repeats, "repeated"),
+            (counts.rejected, "rejected (see `lakefeed dead-letters list`)"),
+        ];
+        let parts = parts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, fate)| format!(", {count} {fate}"));
         if counts.received + counts.rejected > 0 {
-            report.messages.push(format!("{table}: {}{}", counted(counts.received, "record"), parts.format("")));
+            report.messages.push(format!(
+                "{table}: {}{}",
+                counted(counts.received, "record"),
+                parts.format("")
+            ));
         }
     }
-    pipeline.models.problems().for_each(|problem| report.note(Outcome::Invalid, format!("error: {problem}")));
+    pipeline
+        .models
+        .problems()
+        .for_each(|problem| report.note(Outcome::Invalid, format!("error: {problem}")));
     let selection = pipeline.models.selection.as_ref();
     let head = &pipeline.world.head;
     report.add_troubles(source_troubles(&pipeline.live));
@@ -43,9 +56,17 @@ pub(crate) fn of_run(pipeline: &Pipeline) -> Result<Report> {
 
 impl Report {
     /// Says what is amiss with these tables.
-    pub(crate) fn add_tables(&mut self, snapshot: &Snapshot, is_wanted: impl Fn(&str) -> bool) -> Result<()> {
-        self.add_troubles(table_troubles(snapshot)?.into_iter().filter(|trouble| is_wanted(&trouble.subject)));
-        for (name, standing) in STANDINGS.all(snapshot)?.into_iter().filter(|(name, _)| is_wanted(name)) {
+    pub(crate) fn add_tables(
+        &mut self,
+        snapshot: &Snapshot,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        self.add_troubles(
+            table_troubles(snapshot)?.into_iter().filter(|trouble| is_wanted(&trouble.subject)),
+        );
+        for (name, standing) in
+            STANDINGS.all(snapshot)?.into_iter().filter(|(name, _)| is_wanted(name))
+        {
             let is_told = standing.fault.is_some() && standing.state == State::Held;
             if let Some(reason) = standing.reason.filter(|_| !is_told) {
                 let cause = reason.lines().next().unwrap_or_default();
@@ -67,18 +88,43 @@ pub(crate) fn source_troubles(live: &Live) -> Vec<Trouble> {
     let mut troubles = Vec::new();
     for (name, status) in live.sources.lock().iter() {
         let mut add = |subject: &str, kind: &str, outcome, next: String, message| {
-            troubles.push(Trouble { subject: subject.into(), kind: kind.into(), message, outcome, next });
+            troubles.push(Trouble {
+                subject: subject.into(),
+                kind: kind.into(),
+                message,
+                outcome,
+                next,
+            });
         };
         if let Some(error) = &status.error {
-            let verb = if status.state == SourceState::Failed { "has stopped" } else { "is failing" };
-            add(name, "source", Outcome::Failed, "lakefeed check".into(), format!("the source {name} {verb}: {error}"));
+            let verb =
+                if status.state == SourceState::Failed { "has stopped" } else { "is failing" };
+            add(
+                name,
+                "source",
+                Outcome::Failed,
+                "lakefeed check".into(),
+                format!("the source {name} {verb}: {error}"),
+            );
         }
         let progress = status.progress();
         for (table, reason) in &progress.stopped_tables {
-            add(table, "stopped", Outcome::Failed, format!("lakefeed resync {table}"), format!("{table} has stopped: {reason}"));
+            add(
+                table,
+                "stopped",
+                Outcome::Failed,
+                format!("lakefeed resync {table}"),
+                format!("{table} has stopped: {reason}"),
+            );
         }
         if !progress.warnings.is_empty() {
-            add(name, "warning", Outcome::Done, "lakefeed status".into(), format!("{name}: {}", progress.warnings.join("; ")));
+            add(
+                name,
+                "warning",
+                Outcome::Done,
+                "lakefeed status".into(),
+                format!("{name}: {}", progress.warnings.join("; ")),
+            );
         }
     }
     troubles
@@ -88,11 +134,23 @@ pub(crate) fn source_troubles(live: &Live) -> Vec<Trouble> {
 pub(crate) fn table_troubles(snapshot: &Snapshot) -> Result<Vec<Trouble>> {
     let mut troubles = Vec::new();
     let mut add = |subject: &str, kind: &str, outcome, next: &str, message| {
-        troubles.push(Trouble { subject: subject.into(), kind: kind.into(), message, outcome, next: next.into() });
+        troubles.push(Trouble {
+            subject: subject.into(),
+            kind: kind.into(),
+            message,
+            outcome,
+            next: next.into(),
+        });
     };
     for (table, reason) in lakefeed_ingest::holds(snapshot) {
         let next = format!("lakefeed accept {table}");
-        add(&table, "drift", Outcome::Held, &next, format!("the dependants of {table} are held: {reason}"));
+        add(
+            &table,
+            "drift",
+            Outcome::Held,
+            &next,
+            format!("the dependants of {table} are held: {reason}"),
+        );
     }
     let show_checks = "lakefeed sql \"select * from system.checks where not passed\"";
     for (name, standing) in STANDINGS.all(snapshot)? {
@@ -103,8 +161,13 @@ pub(crate) fn table_troubles(snapshot: &Snapshot) -> Result<Vec<Trouble>> {
         }
         for check in standing.checks.iter().filter(|check| check.on_fail != OnFail::Block) {
             if let Some(failure) = &check.failure {
-                let fate = if check.on_fail == OnFail::Quarantine { ", set aside in system.quarantine" } else { "" };
-                let message = format!("{name} fails the check {}: {}{fate}", check.name, failure.detail);
+                let fate = if check.on_fail == OnFail::Quarantine {
+                    ", set aside in system.quarantine"
+                } else {
+                    ""
+                };
+                let message =
+                    format!("{name} fails the check {}: {}{fate}", check.name, failure.detail);
                 add(&name, &check.name, Outcome::Done, show_checks, message);
             }
         }

@@ -15,7 +15,9 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<
 }
 
 /// Awaits blocking work.
-pub(crate) async fn unblock<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(crate) async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (reply, result) = oneshot::channel();
     spawn("command", move || drop(reply.send(catching(work))))?;
     result.await??
@@ -24,7 +26,10 @@ pub(crate) async fn unblock<T: Send + 'static>(work: impl FnOnce() -> Result<T> 
 /// Turns a panic into an error, so that a bug stops only the work that met it.
 pub(crate) fn catching<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
         anyhow!("a bug in Lakefeed: {}", text.unwrap_or("a thread panicked"))
     })
 }

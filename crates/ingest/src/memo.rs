@@ -97,3 +97,13 @@ pub(crate) fn store(
     let is_new = snapshot.state(namespace).get(key).map(|stored| &**stored) != value.as_ref();
     Ok(is_new.then(|| StateChange { namespace: namespace.into(), key: key.into(), value }))
 }
+
+/// The hidden tables and the state changes that go with dropping a source's table.
+pub fn remains(snapshot: &Snapshot, table: &str) -> (Vec<String>, Vec<StateChange>) {
+    let origins = format!("ingest.origins.{table}");
+    let entries = snapshot.state(&origins).keys().map(|key| (origins.as_str(), key.as_str()));
+    let removals = entries.chain([(TABLES, table), (HOLDS, table)]).map(|(namespace, key)| {
+        StateChange { namespace: namespace.into(), key: key.into(), value: None }
+    });
+    (vec![format!("_ingest.{table}.deleted")], removals.collect())
+}

@@ -1,6 +1,7 @@
 //! `${NAME}` in the settings.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::path::Path;
 
 use serde_json::Value;
@@ -35,6 +36,14 @@ impl Variables {
 
     pub fn get(&self, name: &str) -> Option<String> {
         std::env::var(name).ok().or_else(|| self.from_file.get(name).cloned())
+    }
+
+    /// Every variable. Of two with one name, the later holds.
+    pub fn all(self) -> impl Iterator<Item = (String, String)> {
+        let texts = |(name, value): (OsString, OsString)| {
+            name.into_string().ok().zip(value.into_string().ok())
+        };
+        self.from_file.into_iter().chain(std::env::vars_os().filter_map(texts))
     }
 
     /// Fills in every text below `value`, and notes each as `(filled in, as written)`.

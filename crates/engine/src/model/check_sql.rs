@@ -29,10 +29,14 @@ pub(crate) fn failures(check: &Check, table: &str) -> Option<String> {
 
 /// The query for the rows of `table` that no check sets aside.
 pub(crate) fn passing(checks: &[Check], table: &str, columns: &str) -> String {
-    let rules = checks.iter().filter(|check| check.on_fail == OnFail::Quarantine).map(|check| &check.rule);
+    let rules =
+        checks.iter().filter(|check| check.on_fail == OnFail::Quarantine).map(|check| &check.rule);
     let clause = |keyword: &str, conditions: Vec<String>| match conditions.is_empty() {
         true => String::new(),
-        false => format!(" {keyword} {}", conditions.iter().map(|test| format!("not ({test})")).join(" and ")),
+        false => format!(
+            " {keyword} {}",
+            conditions.iter().map(|test| format!("not ({test})")).join(" and ")
+        ),
     };
     let repeats = rules.clone().filter_map(|rule| match rule {
         Rule::Unique(columns) => Some(repeated(columns)),
@@ -49,7 +53,9 @@ pub(crate) fn passing(checks: &[Check], table: &str, columns: &str) -> String {
 /// A condition, never NULL, on a row of `checked`. As in SQL's constraints, NULL passes.
 fn failing(rule: &Rule) -> Option<String> {
     Some(match rule {
-        Rule::NotNull(columns) => columns.iter().map(|name| format!("{} is null", quoted(name))).join(" or "),
+        Rule::NotNull(columns) => {
+            columns.iter().map(|name| format!("{} is null", quoted(name))).join(" or ")
+        }
         Rule::AcceptedValues { column, values } => {
             let values = values.iter().filter(|value| !value.is_null()).map(literal).join(", ");
             format!("({} in ({values})) is false", quoted(column))

@@ -26,7 +26,9 @@ impl Job {
     /// Rows are set aside from the table `all`. Every other check looks at `passed`.
     pub(super) fn check(&mut self, all: &str, passed: &str) -> Result<(), Fault> {
         let mut blocking = Vec::new();
-        for check in self.unit.checks().into_iter().unique_by(|check| serde_json::json!(check).to_string()) {
+        for check in
+            self.unit.checks().into_iter().unique_by(|check| serde_json::json!(check).to_string())
+        {
             let table = if check.on_fail == OnFail::Quarantine { all } else { passed };
             let previous = self.previous.checks.iter().find(|result| result.name == check.name);
             let previous = previous.and_then(|result| result.failure.clone());
@@ -46,19 +48,31 @@ impl Job {
             };
             let failure = finding.map(|(mut failure, is_new)| {
                 failure.since = previous.map_or(self.now, |previous| previous.since);
-                failure.accepted = check.on_fail == OnFail::Block && (self.orders.accept || !is_new);
+                failure.accepted =
+                    check.on_fail == OnFail::Block && (self.orders.accept || !is_new);
                 if check.on_fail == OnFail::Block && !failure.accepted {
                     let example = failure.sample.first().map(|row| format!(", such as {row}"));
-                    blocking.push(format!("{} fails: {}{}", check.name, failure.detail, example.unwrap_or_default()));
+                    blocking.push(format!(
+                        "{} fails: {}{}",
+                        check.name,
+                        failure.detail,
+                        example.unwrap_or_default()
+                    ));
                 }
                 failure
             });
-            self.made.checks.push(CheckResult { name: check.name, on_fail: check.on_fail, table: failures, failure });
+            self.made.checks.push(CheckResult {
+                name: check.name,
+                on_fail: check.on_fail,
+                table: failures,
+                failure,
+            });
         }
         if blocking.is_empty() {
             return Ok(());
         }
-        let hint = format!("mend the data, or let it through with `lakefeed accept {}`", self.unit.name());
+        let hint =
+            format!("mend the data, or let it through with `lakefeed accept {}`", self.unit.name());
         Err(Cause::Check.fault(format!("the check {}\nhint: {hint}", blocking.join("; "))))
     }
 
@@ -66,7 +80,9 @@ impl Job {
     fn is_implied(&self, rule: &Rule, table: &str) -> bool {
         let (Rule::Unique(columns), Some(key)) = (rule, self.keys.get(table)) else { return false };
         let exists = |name: &String| self.after[table].schema().index_of(name).is_ok();
-        !key.is_empty() && key.iter().all(|name| columns.contains(name)) && columns.iter().all(exists)
+        !key.is_empty()
+            && key.iter().all(|name| columns.contains(name))
+            && columns.iter().all(exists)
     }
 
     fn failure(&self, detail: String) -> CheckFailure {
@@ -78,8 +94,11 @@ impl Job {
         if table.rows() == 0 {
             return Ok(None);
         }
-        let added = stored.map_or_else(|| table.ids().clone(), |stored| table.changes_since(stored).added);
-        if let Some(previous) = previous.filter(|old| added.is_empty() && old.rows == Some(table.rows())) {
+        let added =
+            stored.map_or_else(|| table.ids().clone(), |stored| table.changes_since(stored).added);
+        if let Some(previous) =
+            previous.filter(|old| added.is_empty() && old.rows == Some(table.rows()))
+        {
             return Ok(Some((previous.clone(), false)));
         }
         let shown = if added.is_empty() { table.ids() } else { &added };
@@ -93,43 +112,63 @@ impl Job {
     }
 
     /// What is wrong with the table as a whole, if anything.
-    fn judge_table(&mut self, check: &Check, name: &str, previous: Option<&CheckFailure>) -> Result<Option<String>, Fault> {
+    fn judge_table(
+        &mut self,
+        check: &Check,
+        name: &str,
+        previous: Option<&CheckFailure>,
+    ) -> Result<Option<String>, Fault> {
         let table = self.after[name].clone();
         let period = match &check.rule {
             Rule::NullRate { column, max, rows } => {
                 let position = table.schema().index_of(column).map_err(|_| {
                     let columns = table.schema().fields().iter().map(|field| field.name());
-                    let (file, message) = (self.unit.model.file.display(), unknown("column", column, columns));
+                    let (file, message) =
+                        (self.unit.model.file.display(), unknown("column", column, columns));
                     Cause::Definition.fault(format!("{file}: {}: {message}", check.name))
                 })?;
                 return Ok(null_rate(&table, position, *max, *rows)?);
             }
-            Rule::Freshness { max_age: period, .. } | Rule::RowCountChange { window: period, .. } => period.0,
+            Rule::Freshness { max_age: period, .. }
+            | Rule::RowCountChange { window: period, .. } => period.0,
             _ => return Ok(None),
         };
         // These scan the table, so while they pass they run by the clock and not for each change.
-        if let Some(time) = self.orders.next_look.filter(|time| self.now < *time && previous.is_none()) {
+        if let Some(time) =
+            self.orders.next_look.filter(|time| self.now < *time && previous.is_none())
+        {
             self.again_at(time);
             return Ok(None);
         }
-        self.again_at(self.now + (period / 10).clamp(Duration::from_secs(1), Duration::from_secs(60)));
+        self.again_at(
+            self.now + (period / 10).clamp(Duration::from_secs(1), Duration::from_secs(60)),
+        );
         let detail = match &check.rule {
             Rule::Freshness { max_age, time } => {
                 let newest = match time {
-                    Some(column) => self.number(check, &check_sql::newest(name, column))?.and_then(Time::from_timestamp_micros),
+                    Some(column) => self
+                        .number(check, &check_sql::newest(name, column))?
+                        .and_then(Time::from_timestamp_micros),
                     None => Some(self.changed_at(&table)?),
                 };
                 match newest {
                     Some(newest) if self.now - max_age.0 <= newest => None,
-                    Some(newest) => Some(format!("the newest data is from {}", self.context.calendar.show(newest))),
+                    Some(newest) => Some(format!(
+                        "the newest data is from {}",
+                        self.context.calendar.show(newest)
+                    )),
                     None => Some("there is no data".into()),
                 }
             }
             Rule::RowCountChange { max, time, window, versus } => {
                 let now = self.now;
-                let mut count = |end: Time| self.number(check, &check_sql::count_between(name, time, end - window.0, end));
-                let (recent, earlier) = (count(now)?.unwrap_or(0), count(now - versus.0)?.unwrap_or(0));
-                let is_off = earlier > 0 && (recent - earlier).abs() as f64 > earlier as f64 * max.fraction();
+                let mut count = |end: Time| {
+                    self.number(check, &check_sql::count_between(name, time, end - window.0, end))
+                };
+                let (recent, earlier) =
+                    (count(now)?.unwrap_or(0), count(now - versus.0)?.unwrap_or(0));
+                let is_off = earlier > 0
+                    && (recent - earlier).abs() as f64 > earlier as f64 * max.fraction();
                 is_off.then(|| format!("{recent} rows in the last {window}, against {earlier} in the same time {versus} earlier"))
             }
             _ => None,

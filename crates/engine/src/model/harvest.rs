@@ -86,7 +86,9 @@ impl Models {
             None => return None,
         };
         let fault = finished.result.as_ref().err();
-        let is_repeat = |fault: &Fault| fault.cause != Cause::Query && slot.standing.fault.as_ref() == Some(fault);
+        let is_repeat = |fault: &Fault| {
+            fault.cause != Cause::Query && slot.standing.fault.as_ref() == Some(fault)
+        };
         if fault.is_some_and(|fault| fault.cause == Cause::NotYet || is_repeat(fault)) {
             return None;
         }
@@ -115,7 +117,10 @@ impl Models {
         }
         match result {
             Ok(()) => self.succeed(entry, made, world, commit),
-            Err(fault) if fault.cause == Cause::Definition && self.stored.get(name).is_some_and(|stored| *stored != entry.unit.model) => {
+            Err(fault)
+                if fault.cause == Cause::Definition
+                    && self.stored.get(name).is_some_and(|stored| *stored != entry.unit.model) =>
+            {
                 tracing::error!("{}; {name} keeps its last good definition", fault.message);
                 if self.files.get(name) == Some(&entry.unit.model) {
                     self.files.remove(name);
@@ -171,15 +176,26 @@ impl Models {
         let (calendar, header) = (self.context.calendar, unit.header());
         let mut stale = Vec::new();
         // While catching up, the intervals just before have been run on the same data.
-        let is_first_since = !previous.covered.contains(span) && previous.ran_at.is_some_and(|time| time < span.end);
+        let is_first_since =
+            !previous.covered.contains(span) && previous.ran_at.is_some_and(|time| time < span.end);
         if let Some(length) = header.interval.filter(|_| is_first_since) {
-            let earlier = |start: &Time| Some(calendar.interval(length, *start - Duration::from_secs(1)).start);
-            let starts = std::iter::successors(Some(span.start), earlier).take(header.lookback as usize + 1);
-            let starts = starts.take_while(|start| *start == span.start || previous.covered.first_gap(*start) > *start);
-            stale.push((unit.name().to_owned(), Span { start: starts.last().unwrap_or(span.start), end: span.start }));
+            let earlier = |start: &Time| {
+                Some(calendar.interval(length, *start - Duration::from_secs(1)).start)
+            };
+            let starts =
+                std::iter::successors(Some(span.start), earlier).take(header.lookback as usize + 1);
+            let starts = starts.take_while(|start| {
+                *start == span.start || previous.covered.first_gap(*start) > *start
+            });
+            stale.push((
+                unit.name().to_owned(),
+                Span { start: starts.last().unwrap_or(span.start), end: span.start },
+            ));
         }
         if changed {
-            stale.extend(self.graph.downstream(unit.name()).into_iter().map(|name| (name.to_owned(), span)));
+            stale.extend(
+                self.graph.downstream(unit.name()).into_iter().map(|name| (name.to_owned(), span)),
+            );
         }
         for (name, span) in stale {
             let covered = self.slots.get(&name).and_then(|slot| slot.standing.built.as_ref());
@@ -193,24 +209,31 @@ impl Models {
     }
 
     fn fail(&mut self, entry: Entry, fault: Fault, took: Duration) {
-        let (calendar, header, now) = (self.context.calendar, entry.unit.header(), self.context.now());
+        let (calendar, header, now) =
+            (self.context.calendar, entry.unit.header(), self.context.now());
         let slot = self.slots.entry(entry.unit.name().into()).or_default();
-        let counts = entry.request.is_none() && slot.standing.fault.as_ref().is_some_and(|last| last.cause == fault.cause);
+        let counts = entry.request.is_none()
+            && slot.standing.fault.as_ref().is_some_and(|last| last.cause == fault.cause);
         let failures = slot.retry.as_ref().filter(|_| counts).map_or(0, |retry| retry.failures) + 1;
-        let doubled = |first: Duration, most: u64| first.saturating_mul(1 << failures.min(20) >> 1).min(Duration::from_secs(most));
+        let doubled = |first: Duration, most: u64| {
+            first.saturating_mul(1 << failures.min(20) >> 1).min(Duration::from_secs(most))
+        };
         let (when, wait) = if !entry.unit.is_timed() || fault.cause != Cause::Query {
             (RetryWhen::InputsChange, doubled(Duration::from_millis(100), 5).max(took * 4))
         } else if failures <= header.retries.unwrap_or(DEFAULT_RETRIES) {
             (RetryWhen::Soon, doubled(Duration::from_secs(1), 300))
         } else {
-            let scheduled = header.schedule.as_ref().and_then(|schedule| calendar.next_run(schedule, now));
-            slot.again_at = scheduled.or(header.interval.map(|length| calendar.interval(length, now).end));
+            let scheduled =
+                header.schedule.as_ref().and_then(|schedule| calendar.next_run(schedule, now));
+            slot.again_at =
+                scheduled.or(header.interval.map(|length| calendar.interval(length, now).end));
             (RetryWhen::Later, Duration::ZERO)
         };
         if fault.cause == Cause::NotYet {
             slot.again_at = Some(now + WAIT_PERIOD);
         }
-        slot.retry = Some(Retry { tried: entry.inputs, failures, not_before: Instant::now() + wait, when });
+        slot.retry =
+            Some(Retry { tried: entry.inputs, failures, not_before: Instant::now() + wait, when });
         slot.standing.fault = Some(fault);
     }
 
@@ -220,7 +243,10 @@ impl Models {
             return;
         }
         let entries = self.waves.iter().flat_map(|wave| &wave.entries).map(|entry| &entry.unit);
-        let is_gone = |name: &String| !self.stored.contains_key(name) && self.units.iter().chain(entries.clone()).all(|unit| unit.name() != name);
+        let is_gone = |name: &String| {
+            !self.stored.contains_key(name)
+                && self.units.iter().chain(entries.clone()).all(|unit| unit.name() != name)
+        };
         for (name, slot) in self.slots.extract_if(.., |name, _| is_gone(name)) {
             commit.state.extend(slot.committed.map(|_| STANDINGS.remove(&name)));
             for table in slot.standing.built.unwrap_or_default().hidden {
@@ -238,16 +264,22 @@ impl Models {
         }
         for (name, slot) in &mut self.slots {
             let standing = &mut slot.standing;
-            (standing.state, standing.reason) = states
-                .remove(name.as_str())
-                .unwrap_or_else(|| (State::Held, self.graph.problems.get(name).map(ToString::to_string)));
-            let moved = slot.seen.iter().filter(|(name, seen)| !world.tables.get(*name).is_some_and(|table| same(seen, table)));
+            (standing.state, standing.reason) = states.remove(name.as_str()).unwrap_or_else(|| {
+                (State::Held, self.graph.problems.get(name).map(ToString::to_string))
+            });
+            let moved = slot.seen.iter().filter(|(name, seen)| {
+                !world.tables.get(*name).is_some_and(|table| same(seen, table))
+            });
             standing.inputs_at = moved.map(|(name, seen)| (name.clone(), seen.version())).collect();
             if slot.committed.as_ref() != Some(standing) {
                 let was = slot.committed.replace(standing.clone()).unwrap_or_default();
                 match (&standing.reason, standing.state) {
-                    (Some(reason), State::Held) if was.state != State::Held => tracing::warn!("{name} is held: {reason}"),
-                    (_, State::Current | State::Behind) if was.state == State::Held => tracing::info!("{name} is no longer held"),
+                    (Some(reason), State::Held) if was.state != State::Held => {
+                        tracing::warn!("{name} is held: {reason}")
+                    }
+                    (_, State::Current | State::Behind) if was.state == State::Held => {
+                        tracing::info!("{name} is no longer held")
+                    }
                     _ => {}
                 }
                 commit.state.push(STANDINGS.set(name, standing));
@@ -255,7 +287,12 @@ impl Models {
         }
     }
 
-    fn state(&self, unit: &Unit, world: &World, above: &BTreeMap<&str, (State, Option<String>)>) -> (State, Option<String>) {
+    fn state(
+        &self,
+        unit: &Unit,
+        world: &World,
+        above: &BTreeMap<&str, (State, Option<String>)>,
+    ) -> (State, Option<String>) {
         let slot = &self.slots[unit.name()];
         let own = slot.standing.fault.as_ref().map(|fault| match fault.cause {
             Cause::NotYet => (State::Waiting, fault.message.clone()),
@@ -264,8 +301,13 @@ impl Models {
         let built = slot.standing.built.as_ref();
         let inherited = unit.follows.iter().filter_map(|name| {
             let (state, _) = above.get(name.as_str())?;
-            let stands = || self.unit(name).is_some_and(|other| other.is_timed()) && self.slots[name].standing.built.is_some();
-            let matters = *state >= State::Held || (*state > State::Current && (built.is_none() || (!unit.is_timed() && !stands())));
+            let stands = || {
+                self.unit(name).is_some_and(|other| other.is_timed())
+                    && self.slots[name].standing.built.is_some()
+            };
+            let matters = *state >= State::Held
+                || (*state > State::Current
+                    && (built.is_none() || (!unit.is_timed() && !stands())));
             matters.then(|| (*state, format!("{name} is {state}")))
         });
         let lag = if built.is_none_or(|built| built.fingerprint != unit.fingerprint) {
@@ -273,10 +315,15 @@ impl Models {
         } else if !slot.standing.redo.is_empty() {
             Some("intervals are being run again")
         } else {
-            (unit.is_live() && !unit.has_seen(&slot.seen, &world.tables)).then_some("it is catching up")
+            (unit.is_live() && !unit.has_seen(&slot.seen, &world.tables))
+                .then_some("it is catching up")
         };
         // Of equally grave causes the last is taken, so the nearest comes last.
-        let causes = lag.map(|reason| (State::Behind, reason.to_owned())).into_iter().chain(inherited).chain(own);
+        let causes = lag
+            .map(|reason| (State::Behind, reason.to_owned()))
+            .into_iter()
+            .chain(inherited)
+            .chain(own);
         let gravest = causes.chain(self.obstacle(unit, world)).max_by_key(|(state, _)| *state);
         gravest.map_or((State::Current, None), |(state, reason)| (state, Some(reason)))
     }

@@ -27,7 +27,11 @@ pub(crate) fn first_start(calendar: Calendar, header: &Header, built: &Built) ->
 }
 
 /// The earliest interval that has not run, and the time from which it may.
-pub(crate) fn next_interval(calendar: Calendar, header: &Header, built: &Built) -> Option<(Span, Time)> {
+pub(crate) fn next_interval(
+    calendar: Calendar,
+    header: &Header,
+    built: &Built,
+) -> Option<(Span, Time)> {
     let gap = built.covered.first_gap(first_start(calendar, header, built)?);
     let span = calendar.interval(header.interval?, gap);
     let due = match &header.schedule {
@@ -42,15 +46,23 @@ impl Job {
         let (unit, calendar) = (self.unit.clone(), self.context.calendar);
         if let Some(start) = &unit.header().start {
             let file = unit.model.file.display();
-            calendar.parse(start).map_err(|error| Cause::Definition.fault(format!("{file}: start: {error}")))?;
+            calendar
+                .parse(start)
+                .map_err(|error| Cause::Definition.fault(format!("{file}: start: {error}")))?;
         }
-        let last_whole = calendar.interval(length, calendar.interval(length, self.now).start - Duration::from_secs(1));
+        let last_whole = calendar
+            .interval(length, calendar.interval(length, self.now).start - Duration::from_secs(1));
         self.made.built.origin.get_or_insert(last_whole.start);
         self.made.built.incremental = true;
 
         let target = unit.hidden("intervals");
-        let start = Field::new(START_COLUMN, DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into())), true);
-        let fields = [Arc::new(start)].into_iter().chain(plan.compiled.schema().fields().iter().cloned());
+        let start = Field::new(
+            START_COLUMN,
+            DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into())),
+            true,
+        );
+        let fields =
+            [Arc::new(start)].into_iter().chain(plan.compiled.schema().fields().iter().cloned());
         let schema = Schema::new(fields.collect::<Vec<_>>());
         let mut draft = match self.head.table(&target) {
             Some(table) => table.draft(),
@@ -59,7 +71,8 @@ impl Job {
         draft.set_schema(&schema)?;
         if let Some(span) = self.orders.span {
             self.wait_for(span)?;
-            self.replace(&mut draft, plan, span).with_context(|| format!("the interval from {}", calendar.show(span.start)))?;
+            self.replace(&mut draft, plan, span)
+                .with_context(|| format!("the interval from {}", calendar.show(span.start)))?;
             if !self.made.built.covered.contains(span) {
                 self.made.built.ran_at = Some(self.now);
             }
@@ -74,14 +87,21 @@ impl Job {
         for condition in &self.unit.clone().header().wait_for {
             let plan = self.compile_derived(condition, &wait_query(condition), "wait_for")?;
             let mut holds = false;
-            for batch in plan.compiled.run(&self.catalog(), self.now, Some(span.start..span.end))?.blocking() {
+            for batch in
+                plan.compiled.run(&self.catalog(), self.now, Some(span.start..span.end))?.blocking()
+            {
                 let batch = batch?;
-                let answers = batch.column(0).as_boolean_opt().context("a `wait_for` query must give true or false")?;
+                let answers = batch
+                    .column(0)
+                    .as_boolean_opt()
+                    .context("a `wait_for` query must give true or false")?;
                 holds |= answers.true_count() > 0;
             }
             if !holds {
                 let start = self.context.calendar.show(span.start);
-                return Err(Cause::NotYet.fault(format!("the interval from {start} waits for {condition}")));
+                return Err(
+                    Cause::NotYet.fault(format!("the interval from {start} waits for {condition}"))
+                );
             }
         }
         Ok(())
@@ -90,7 +110,10 @@ impl Job {
     fn replace(&self, draft: &mut Draft, plan: &Plan, span: Span) -> Result<()> {
         let mut inputs = self.after.clone();
         for name in &self.unit.header().as_of {
-            let stored = self.unit.inputs.get(name).with_context(|| format!("`as_of` names {name}, which the query does not read"))?;
+            let stored =
+                self.unit.inputs.get(name).with_context(|| {
+                    format!("`as_of` names {name}, which the query does not read")
+                })?;
             inputs.insert(stored.clone(), self.as_of(stored, span.end)?);
         }
         let catalog = self.unit.catalog(&inputs, &self.keys);
@@ -110,7 +133,10 @@ impl Job {
         let mut replacement = Replacement::new(produced_in(draft, span)?, &[]);
         while let Some(batch) = next()? {
             let batch = batch?;
-            let start = TimestampMicrosecondArray::from_value(span.start.timestamp_micros(), batch.num_rows());
+            let start = TimestampMicrosecondArray::from_value(
+                span.start.timestamp_micros(),
+                batch.num_rows(),
+            );
             let start: ArrayRef = Arc::new(start.with_timezone("+00:00"));
             let columns = [start].into_iter().chain(batch.columns().iter().cloned()).collect();
             replacement.add(draft, &RecordBatch::try_new(draft.schema().clone(), columns)?)?;
@@ -123,7 +149,10 @@ impl Job {
         let lake = &self.context.lake;
         let snapshot = lake.number_at(time)?.map(|number| lake.at(number)).transpose()?;
         snapshot.and_then(|snapshot| snapshot.table(name).cloned()).with_context(|| {
-            format!("the lake has no history of {name} at {}, which `as_of` needs", self.context.calendar.show(time))
+            format!(
+                "the lake has no history of {name} at {}, which `as_of` needs",
+                self.context.calendar.show(time)
+            )
         })
     }
 }
@@ -146,7 +175,8 @@ fn produced_in(table: &Table, span: Span) -> Result<IdSet> {
         let batch = batch?;
         let starts = batch.column(0).as_primitive::<TimestampMicrosecondType>().values();
         let rows = starts.iter().zip(batch.column(1).as_primitive::<UInt64Type>().values());
-        ids = ids.union(&rows.filter(|(start, _)| micros.contains(start)).map(|(_, id)| *id).collect());
+        ids = ids
+            .union(&rows.filter(|(start, _)| micros.contains(start)).map(|(_, id)| *id).collect());
     }
     Ok(ids)
 }

@@ -110,7 +110,8 @@ impl Job {
         }
         self.made.built.covered = Default::default();
         let target = if unit.quarantines() { unit.hidden("all") } else { unit.name().to_owned() };
-        let unedited = self.previous.built.as_ref().filter(|built| built.fingerprint == unit.fingerprint);
+        let unedited =
+            self.previous.built.as_ref().filter(|built| built.fingerprint == unit.fingerprint);
         let rests = unit.is_timed() && !self.orders.due && !self.orders.rebuild;
         let has_inputs = unit.inputs.values().all(|name| self.before.contains_key(name));
         match unedited.and_then(|built| built.plans.get(&target)).filter(|_| rests && has_inputs) {
@@ -132,7 +133,8 @@ impl Job {
     pub fn compile_model(&mut self) -> Result<Arc<Plan>, Fault> {
         let model = self.unit.model.clone();
         let refuse = |error: &SqlError| Cause::Definition.fault(located(&model, error));
-        let plan = self.compile("", &model.sql, &model.header.lookup).map_err(|error| refuse(&error))?;
+        let plan =
+            self.compile("", &model.sql, &model.header.lookup).map_err(|error| refuse(&error))?;
         let message = match (plan.compiled.uses_interval(), model.header.interval) {
             (true, None) => "the query uses $start or $end, so its header needs `interval`",
             (false, Some(_)) => "the header has `interval`, so the query must use $start or $end",
@@ -151,7 +153,12 @@ impl Job {
         self.refresh(target, &plan)
     }
 
-    pub fn compile_derived(&mut self, slot: &str, sql: &str, purpose: &str) -> Result<Arc<Plan>, Fault> {
+    pub fn compile_derived(
+        &mut self,
+        slot: &str,
+        sql: &str,
+        purpose: &str,
+    ) -> Result<Arc<Plan>, Fault> {
         self.compile(slot, sql, &[]).map_err(|error| {
             let file = self.unit.model.file.display();
             Cause::Definition.fault(format!("{file}: {purpose}: {}", error.message))
@@ -162,7 +169,8 @@ impl Job {
         let date = self.now.with_timezone(&self.context.calendar.0).date_naive();
         let still_holds = |plan: &&Arc<Plan>| {
             let unchanged = |(name, schema, key): &(String, SchemaRef, _)| {
-                self.after.get(name).is_some_and(|table| table.schema() == schema) && self.keys.get(name) == Option::as_ref(key)
+                self.after.get(name).is_some_and(|table| table.schema() == schema)
+                    && self.keys.get(name) == Option::as_ref(key)
             };
             plan.sql == sql
                 && plan.fingerprint == self.unit.fingerprint
@@ -174,11 +182,24 @@ impl Job {
         }
         let options = ModelOptions { lookup: lookup.to_vec(), now: self.now };
         let compiled = self.context.session.compile(&self.catalog(), sql, &options)?;
-        let stored = compiled.inputs().keys().map(|name| self.unit.inputs.get(name).unwrap_or(name));
+        let stored =
+            compiled.inputs().keys().map(|name| self.unit.inputs.get(name).unwrap_or(name));
         let inputs = stored
-            .filter_map(|name| Some((name.clone(), self.after.get(name)?.schema().clone(), self.keys.get(name).cloned())))
+            .filter_map(|name| {
+                Some((
+                    name.clone(),
+                    self.after.get(name)?.schema().clone(),
+                    self.keys.get(name).cloned(),
+                ))
+            })
             .collect();
-        let plan = Arc::new(Plan { compiled, sql: sql.into(), fingerprint: self.unit.fingerprint.clone(), inputs, date });
+        let plan = Arc::new(Plan {
+            compiled,
+            sql: sql.into(),
+            fingerprint: self.unit.fingerprint.clone(),
+            inputs,
+            date,
+        });
         self.plans.insert(slot.into(), plan.clone());
         Ok(plan)
     }
@@ -198,7 +219,9 @@ impl Job {
             plan.inputs.iter().all(|(name, ..)| pair(name).is_some_and(|(old, new)| test(old, new)))
         };
         let built_by = self.previous.built.as_ref().and_then(|built| built.plans.get(target));
-        let by_changes = built_by.is_some_and(|hash| hash == compiled.plan_hash()) && !self.orders.rebuild && all_inputs(continues);
+        let by_changes = built_by.is_some_and(|hash| hash == compiled.plan_hash())
+            && !self.orders.rebuild
+            && all_inputs(continues);
         if by_changes && compiled.clock() != Clock::Instant && all_inputs(same) {
             return self.keep(target, plan);
         }
@@ -219,7 +242,8 @@ impl Job {
 
     /// Leaves a step's tables as they are.
     fn keep(&mut self, target: &str, plan: &Plan) -> Result<(), Fault> {
-        let mut table = self.head.table(target).ok_or_else(|| anyhow::anyhow!("{target} is gone"))?.draft();
+        let mut table =
+            self.head.table(target).ok_or_else(|| anyhow::anyhow!("{target} is gone"))?.draft();
         table.set_layout(self.layout(target))?;
         let key = self.keys.get(target).cloned();
         self.filled(table, key.as_deref());
@@ -243,7 +267,11 @@ impl Job {
     }
 
     fn state_names(&self, target: &str, plan: &Plan) -> impl Iterator<Item = String> + use<> {
-        let stem = if target == self.unit.name() { self.unit.hidden("state") } else { format!("{target}-state") };
+        let stem = if target == self.unit.name() {
+            self.unit.hidden("state")
+        } else {
+            format!("{target}-state")
+        };
         (0..plan.compiled.state_schemas().len()).map(move |index| format!("{stem}{index}"))
     }
 

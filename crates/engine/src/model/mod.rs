@@ -10,6 +10,7 @@ mod harvest;
 mod interval;
 mod job;
 mod outlook;
+mod rehearsal;
 mod unit;
 mod wave;
 
@@ -24,8 +25,9 @@ use lakefeed_project::{Project, ProjectError};
 
 pub(crate) use self::harvest::{RUNS_TABLE, runs_batch};
 pub(crate) use self::interval::{next_interval, wait_query};
-pub(crate) use self::job::{Job, Orders, Plans};
+use self::job::{Orders, Plans};
 pub(crate) use self::outlook::Outlook;
+pub(crate) use self::rehearsal::Rehearsal;
 pub(crate) use self::unit::{Keys, Tables, Unit, same};
 pub(crate) use self::wave::Finished;
 use self::wave::Wave;
@@ -33,7 +35,9 @@ use crate::calendar::{Span, Time};
 use crate::graph::{Definitions, Graph};
 use crate::pipeline::Event;
 use crate::setup::Context;
-use crate::stored::{ALL_MODELS, DEFINITIONS, KEYS, LOADED, PAUSES, STANDINGS, Standing, user_tables};
+use crate::stored::{
+    ALL_MODELS, DEFINITIONS, KEYS, LOADED, PAUSES, STANDINGS, Standing, user_tables,
+};
 
 /// The lake as a tick would leave it.
 #[derive(Clone)]
@@ -133,7 +137,12 @@ enum RetryWhen {
 
 impl Models {
     /// The stored models, with nothing applied and nothing asked of them.
-    pub fn load(context: &Arc<Context>, events: &Sender<Event>, head: &Snapshot, patience: Option<Duration>) -> Result<Self> {
+    pub fn load(
+        context: &Arc<Context>,
+        events: &Sender<Event>,
+        head: &Snapshot,
+        patience: Option<Duration>,
+    ) -> Result<Self> {
         let mut models = Self {
             context: context.clone(),
             events: events.clone(),
@@ -161,14 +170,26 @@ impl Models {
             let seen = inputs.filter_map(|name| {
                 let snapshot = match standing.inputs_at.get(name) {
                     // Without that snapshot the model runs in full.
-                    Some(number) => past.entry(*number).or_insert_with(|| self.context.lake.at(*number).ok()).as_ref()?,
+                    Some(number) => past
+                        .entry(*number)
+                        .or_insert_with(|| self.context.lake.at(*number).ok())
+                        .as_ref()?,
                     None => head,
                 };
                 Some((name.clone(), snapshot.table(name)?.clone()))
             });
-            Slot { seen: seen.collect(), committed: Some(standing.clone()), standing, ..Slot::default() }
+            Slot {
+                seen: seen.collect(),
+                committed: Some(standing.clone()),
+                standing,
+                ..Slot::default()
+            }
         };
-        self.slots = STANDINGS.all(head)?.into_iter().map(|(name, standing)| (name, slot(standing))).collect();
+        self.slots = STANDINGS
+            .all(head)?
+            .into_iter()
+            .map(|(name, standing)| (name, slot(standing)))
+            .collect();
         self.stored = DEFINITIONS.all(head)?;
         (self.files, self.rejected, self.waves, self.units) = Default::default();
         self.base_tables = base_tables(head, &self.stored);
@@ -179,13 +200,18 @@ impl Models {
     /// Takes the project's files as the definitions to build.
     pub fn apply(&mut self, project: &Project) {
         self.files = files(project);
-        self.rejected = project.broken_models.iter().map(|broken| (broken.name.clone(), broken.error.to_string())).collect();
+        self.rejected = project
+            .broken_models
+            .iter()
+            .map(|broken| (broken.name.clone(), broken.error.to_string()))
+            .collect();
         self.link();
     }
 
     /// Rebuilds the graph, and asks for a run of each unit that is new or changed.
     fn link(&mut self) {
-        self.graph = Graph::new(&self.context.project, &self.files, &self.stored, &self.base_tables);
+        self.graph =
+            Graph::new(&self.context.project, &self.files, &self.stored, &self.base_tables);
         let units = Unit::all(&self.context, &self.graph, self.base_tables.iter());
         for unit in &units {
             let slot = self.slots.entry(unit.name().into()).or_default();
@@ -205,9 +231,25 @@ impl Models {
         }
     }
 
+    /// Takes note of a dropped table, which nothing reads.
+    pub fn forget(&mut self, name: &str) {
+        self.waves
+            .iter_mut()
+            .for_each(|wave| wave.entries.retain(|entry| entry.unit.name() != name));
+        self.waves.retain(|wave| !wave.entries.is_empty());
+        self.files.remove(name);
+        self.stored.remove(name);
+        self.slots.remove(name);
+        self.base_tables.remove(name);
+        self.link();
+    }
+
     /// Why files were not taken.
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.rejected.values().cloned().chain(self.graph.problems.values().map(ProjectError::to_string))
+        self.rejected
+            .values()
+            .cloned()
+            .chain(self.graph.problems.values().map(ProjectError::to_string))
     }
 
     /// By table, the columns that each model reads of it.
@@ -228,7 +270,8 @@ impl Models {
     /// Asks for a run of `table`'s unit, if it has one, and of all below it. Gives their names.
     pub fn request(&mut self, table: &str, orders: impl FnOnce(&mut Orders)) -> Vec<String> {
         let below = self.graph.downstream(table).into_iter().map(str::to_owned);
-        let names: Vec<String> = self.unit(table).map(|_| table.to_owned()).into_iter().chain(below).collect();
+        let names: Vec<String> =
+            self.unit(table).map(|_| table.to_owned()).into_iter().chain(below).collect();
         for name in &names {
             self.slots.entry(name.clone()).or_default().request.get_or_insert_default();
             if let Some(selection) = &mut self.selection {
@@ -252,7 +295,9 @@ impl Models {
     /// Lets go of versions that the head has too, whose tail a flush may have replaced by files.
     pub fn follow(&mut self, head: &Snapshot) {
         let slots = self.slots.values_mut().map(|slot| &mut slot.seen);
-        for table in slots.chain(self.waves.iter_mut().flat_map(Wave::pinned)).flat_map(Tables::values_mut) {
+        for table in
+            slots.chain(self.waves.iter_mut().flat_map(Wave::pinned)).flat_map(Tables::values_mut)
+        {
             if let Some(stored) = head.table(table.name()).filter(|stored| same(table, stored)) {
                 *table = stored.clone();
             }
@@ -266,5 +311,8 @@ pub(crate) fn files(project: &Project) -> Definitions {
 
 /// The tables that belong to no model.
 pub(crate) fn base_tables(snapshot: &Snapshot, models: &Definitions) -> BTreeSet<String> {
-    user_tables(snapshot).map(|table| table.name().to_owned()).filter(|name| !models.contains_key(name)).collect()
+    user_tables(snapshot)
+        .map(|table| table.name().to_owned())
+        .filter(|name| !models.contains_key(name))
+        .collect()
 }

@@ -70,26 +70,35 @@ impl Models {
     pub fn outlook(&self, world: &World, catching_up: &dyn Fn(&str) -> bool) -> Outlook {
         let mut outlook = Outlook::default();
         let entries = || self.waves.iter().flat_map(|wave| &wave.entries);
-        outlook.pending.extend(entries().filter(|entry| entry.is_requested()).map(|entry| entry.unit.name().into()));
+        outlook.pending.extend(
+            entries().filter(|entry| entry.is_requested()).map(|entry| entry.unit.name().into()),
+        );
         let busy: BTreeSet<&str> = entries().map(|entry| entry.unit.name()).collect();
         let (lagging, feeds_lagging) = self.lagging(&busy);
 
         let (mut blocking, mut due) = (BTreeSet::new(), BTreeSet::new());
         for unit in &self.units {
             let (name, slot) = (unit.name(), &self.slots[unit.name()]);
-            let follows = |names: &BTreeSet<&str>| unit.follows.iter().any(|name| names.contains(name.as_str()));
+            let follows = |names: &BTreeSet<&str>| {
+                unit.follows.iter().any(|name| names.contains(name.as_str()))
+            };
             let is_selected = self.selection.as_ref().is_none_or(|names| names.contains(name));
             // A slow model waits for a late one with which it shares a dependant. Otherwise the
             // two could take turns for ever, and never stand at one snapshot.
             let must_wait = busy.contains(name) || (slot.is_slow && feeds_lagging.contains(name));
             let is_free = self.obstacle(unit, world).is_none();
-            if is_selected && is_free && slot.is_requested() && (must_wait || lagging.contains(name)) {
+            if is_selected
+                && is_free
+                && slot.is_requested()
+                && (must_wait || lagging.contains(name))
+            {
                 outlook.pending.insert(name.into());
             }
             let is_stuck = if must_wait || !is_free || follows(&blocking) {
                 true
             } else if !is_selected {
-                let is_stale = unit.is_live() && (follows(&due) || !unit.has_seen(&slot.seen, &world.tables));
+                let is_stale =
+                    unit.is_live() && (follows(&due) || !unit.has_seen(&slot.seen, &world.tables));
                 is_stale || slot.standing.built.is_none() || slot.standing.fault.is_some()
             } else {
                 match self.wish(unit, world, follows(&due), catching_up, &mut outlook) {
@@ -104,7 +113,9 @@ impl Models {
                 }
             };
             // Between its runs, a timed model is to its dependants like any stored table.
-            let stands = unit.is_timed() && slot.standing.built.is_some() && slot.standing.state != State::Held;
+            let stands = unit.is_timed()
+                && slot.standing.built.is_some()
+                && slot.standing.state != State::Held;
             if is_stuck && (!stands || busy.contains(name)) {
                 blocking.insert(name);
             }
@@ -116,7 +127,11 @@ impl Models {
     fn lagging<'a>(&'a self, busy: &BTreeSet<&str>) -> (BTreeSet<&'a str>, BTreeSet<&'a str>) {
         let mut lagging = BTreeSet::new();
         for unit in self.units.iter().filter(|unit| !busy.contains(unit.name())) {
-            if unit.follows.iter().any(|name| busy.contains(name.as_str()) || lagging.contains(name.as_str())) {
+            if unit
+                .follows
+                .iter()
+                .any(|name| busy.contains(name.as_str()) || lagging.contains(name.as_str()))
+            {
                 lagging.insert(unit.name());
             }
         }
@@ -140,7 +155,8 @@ impl Models {
         }
         let mut bases = unit.inputs.keys().filter(|name| !unit.follows.contains(*name));
         bases.find_map(|name| {
-            let is_loading = || !self.graph.nodes.contains_key(name) && self.context.source_of(name).is_some();
+            let is_loading =
+                || !self.graph.nodes.contains_key(name) && self.context.source_of(name).is_some();
             let reason = if !world.tables.contains_key(name) {
                 format!("{name} has had no record yet, so its columns are unknown")
             } else if !world.loaded.contains(name) && is_loading() {
@@ -152,7 +168,14 @@ impl Models {
         })
     }
 
-    fn wish(&self, unit: &Unit, world: &World, follows_due: bool, catching_up: &dyn Fn(&str) -> bool, outlook: &mut Outlook) -> Wish {
+    fn wish(
+        &self,
+        unit: &Unit,
+        world: &World,
+        follows_due: bool,
+        catching_up: &dyn Fn(&str) -> bool,
+        outlook: &mut Outlook,
+    ) -> Wish {
         let (slot, now) = (&self.slots[unit.name()], self.context.now());
         let mut orders = slot.request.unwrap_or_default();
         let by_clock = outlook.reached(slot.again_at, now);
@@ -191,16 +214,26 @@ impl Models {
     }
 
     /// Fills in what the clock asks of a timed model.
-    fn look_at_clock(&self, unit: &Unit, slot: &Slot, orders: &mut Orders, catching_up: &dyn Fn(&str) -> bool, outlook: &mut Outlook) {
+    fn look_at_clock(
+        &self,
+        unit: &Unit,
+        slot: &Slot,
+        orders: &mut Orders,
+        catching_up: &dyn Fn(&str) -> bool,
+        outlook: &mut Outlook,
+    ) {
         let (calendar, header, now) = (self.context.calendar, unit.header(), self.context.now());
         let Some(built) = &slot.standing.built else { return };
         let has_all_data = || !self.graph.upstream(unit.name()).into_iter().any(catching_up);
         let Some(length) = header.interval else {
-            let next = |schedule| calendar.next_run(schedule, built.ran_at.unwrap_or(Time::UNIX_EPOCH));
-            orders.due = outlook.reached(header.schedule.as_ref().and_then(next), now) && has_all_data();
+            let next =
+                |schedule| calendar.next_run(schedule, built.ran_at.unwrap_or(Time::UNIX_EPOCH));
+            orders.due =
+                outlook.reached(header.schedule.as_ref().and_then(next), now) && has_all_data();
             return;
         };
-        let redo = slot.standing.redo.iter().next().map(|span| calendar.interval(length, span.start));
+        let redo =
+            slot.standing.redo.iter().next().map(|span| calendar.interval(length, span.start));
         let next = next_interval(calendar, header, built);
         let is_due = outlook.reached(next.map(|(_, due)| due), now) && has_all_data();
         let next = next.filter(|_| is_due).map(|(span, _)| span);
@@ -215,7 +248,8 @@ impl Models {
             let Some(built) = &standing.built else { return false };
             let first = first_start(self.context.calendar, other.header(), built);
             let needed = Span { start: span.start.max(first.unwrap_or(span.start)), ..span };
-            !standing.redo.overlaps(span) && (needed.start >= needed.end || built.covered.contains(needed))
+            !standing.redo.overlaps(span)
+                && (needed.start >= needed.end || built.covered.contains(needed))
         })
     }
 }

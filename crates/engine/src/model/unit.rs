@@ -32,10 +32,18 @@ pub(crate) struct Unit {
 
 impl Unit {
     /// The units of a graph and of these source tables, each after those that it follows.
-    pub fn all<'a>(context: &Context, graph: &Graph, tables: impl Iterator<Item = &'a String>) -> Vec<Arc<Self>> {
+    pub fn all<'a>(
+        context: &Context,
+        graph: &Graph,
+        tables: impl Iterator<Item = &'a String>,
+    ) -> Vec<Arc<Self>> {
         let tables = tables.filter(|table| !graph.nodes.contains_key(*table));
         let sources: Vec<_> = tables.filter_map(|table| Self::of_source(context, table)).collect();
-        let models: Vec<_> = graph.order.iter().map(|name| Self::of_model(&graph.nodes[name], graph, &sources)).collect();
+        let models: Vec<_> = graph
+            .order
+            .iter()
+            .map(|name| Self::of_model(&graph.nodes[name], graph, &sources))
+            .collect();
         sources.into_iter().chain(models).map(Arc::new).collect()
     }
 
@@ -44,10 +52,17 @@ impl Unit {
         if checks.is_empty() {
             return None;
         }
-        let others = checks.iter().flat_map(|check| checked_against(&check.rule).unwrap_or_default());
+        let others =
+            checks.iter().flat_map(|check| checked_against(&check.rule).unwrap_or_default());
         let inputs = others.chain([table.to_owned()]).map(|name| (name.clone(), name)).collect();
         let header = Header { checks, ..Header::default() };
-        let model = Model { name: table.into(), file: "lakefeed.yaml".into(), header, sql: String::new(), sql_line: 1 };
+        let model = Model {
+            name: table.into(),
+            file: "lakefeed.yaml".into(),
+            header,
+            sql: String::new(),
+            sql_line: 1,
+        };
         let (views, follows, fingerprint) = Default::default();
         Some(Self { model: Arc::new(model), is_source: true, inputs, views, follows, fingerprint })
     }
@@ -59,7 +74,8 @@ impl Unit {
             None => name.clone(),
         };
         let named = node.inputs.iter().chain(node.views.keys());
-        let follows = named.filter(|name| graph.nodes.contains_key(*name) || source(name).is_some());
+        let follows =
+            named.filter(|name| graph.nodes.contains_key(*name) || source(name).is_some());
         Self {
             model: node.model.clone(),
             is_source: false,
@@ -113,14 +129,20 @@ impl Unit {
 
     /// Whether each of its inputs is the same in both.
     pub fn has_seen(&self, seen: &Tables, tables: &Tables) -> bool {
-        self.inputs.values().all(|name| seen.get(name).zip(tables.get(name)).is_some_and(|(a, b)| same(a, b)))
+        self.inputs
+            .values()
+            .all(|name| seen.get(name).zip(tables.get(name)).is_some_and(|(a, b)| same(a, b)))
     }
 
     /// What its SQL can name: its views, its inputs, and whatever else is in `tables`.
     pub fn catalog(&self, tables: &Tables, keys: &Keys) -> Catalog {
         let mut catalog = Catalog::default();
         for (stored, table) in tables {
-            let name = self.inputs.iter().find(|(_, read)| *read == stored).map_or(stored, |(name, _)| name);
+            let name = self
+                .inputs
+                .iter()
+                .find(|(_, read)| *read == stored)
+                .map_or(stored, |(name, _)| name);
             catalog.add_table(name, table.clone(), keys.get(stored).map_or(&[], |key| &key[..]));
         }
         self.views.iter().for_each(|(name, view)| catalog.add_view(name, &view.sql));
@@ -130,7 +152,8 @@ impl Unit {
 
 fn fingerprint(node: &Node) -> String {
     let queries = [&node.model].into_iter().chain(node.views.values());
-    let queries = queries.map(|model| lakefeed_sql::fingerprint(&model.sql).unwrap_or_default()).join(" ");
+    let queries =
+        queries.map(|model| lakefeed_sql::fingerprint(&model.sql).unwrap_or_default()).join(" ");
     let Header { lookup, view, interval, as_of, .. } = &node.model.header;
     digest(&format!("{queries} {}", serde_json::json!([lookup, view, interval, as_of])))
 }
@@ -141,7 +164,10 @@ pub(crate) fn digest(text: &str) -> String {
 
 /// Whether two versions have the same columns and rows.
 pub(crate) fn same(a: &Table, b: &Table) -> bool {
-    a.rows() == b.rows() && continues(a, b) && a.schema().fields().len() == b.schema().fields().len() && b.changes_since(a).is_empty()
+    a.rows() == b.rows()
+        && continues(a, b)
+        && a.schema().fields().len() == b.schema().fields().len()
+        && b.changes_since(a).is_empty()
 }
 
 /// Whether a row id means the same values in both, so that changes lead from one to the other.

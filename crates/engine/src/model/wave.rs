@@ -18,7 +18,8 @@ use crate::stored::Fault;
 use crate::threads;
 
 /// More than the cores, so that a few slow models leave room for the quick ones.
-static MOST_RUNNING: LazyLock<usize> = LazyLock::new(|| 2 * std::thread::available_parallelism().map_or(2, NonZero::get));
+static MOST_RUNNING: LazyLock<usize> =
+    LazyLock::new(|| 2 * std::thread::available_parallelism().map_or(2, NonZero::get));
 
 pub(super) struct Wave {
     id: u64,
@@ -106,8 +107,13 @@ impl Models {
         let mut entries: Vec<Entry> = Vec::new();
         for due in outlook.due {
             let slot = self.slots.entry(due.unit.name().into()).or_default();
-            let mut before = entries.iter().filter(|entry| due.unit.follows.contains(entry.unit.name()));
-            let is_edited = slot.standing.built.as_ref().is_some_and(|built| built.fingerprint != due.unit.fingerprint);
+            let mut before =
+                entries.iter().filter(|entry| due.unit.follows.contains(entry.unit.name()));
+            let is_edited = slot
+                .standing
+                .built
+                .as_ref()
+                .is_some_and(|built| built.fingerprint != due.unit.fingerprint);
             slot.has_new_redo = false;
             let entry = Entry {
                 is_awaited: !slot.is_slow && before.clone().all(|entry| entry.is_awaited),
@@ -123,7 +129,14 @@ impl Models {
         }
         self.next_wave += 1;
         let World { head, tables, keys, .. } = world.clone();
-        self.waves.push(Wave { id: self.next_wave, head, tables, keys, started: Instant::now(), entries });
+        self.waves.push(Wave {
+            id: self.next_wave,
+            head,
+            tables,
+            keys,
+            started: Instant::now(),
+            entries,
+        });
         self.advance(self.waves.len() - 1)
     }
 
@@ -144,16 +157,22 @@ impl Models {
     }
 
     pub fn finish(&mut self, mut finished: Box<Finished>) -> Result<()> {
-        let Some(index) = self.waves.iter().position(|wave| wave.id == finished.wave) else { return Ok(()) };
+        let Some(index) = self.waves.iter().position(|wave| wave.id == finished.wave) else {
+            return Ok(());
+        };
         let wave = &mut self.waves[index];
         if finished.result.is_ok() {
             let drafts = finished.made.drafts.iter();
-            wave.tables.extend(drafts.map(|draft| (draft.name().to_owned(), draft.table().clone())));
+            wave.tables
+                .extend(drafts.map(|draft| (draft.name().to_owned(), draft.table().clone())));
             wave.keys.extend(finished.made.keys.clone());
         }
-        if let Some(entry) = wave.entries.iter_mut().find(|entry| entry.unit.name() == finished.name) {
+        if let Some(entry) =
+            wave.entries.iter_mut().find(|entry| entry.unit.name() == finished.name)
+        {
             // One that the tick waited for to the end was in time, however large the tick.
-            finished.ended_after = if entry.is_awaited { Duration::ZERO } else { wave.started.elapsed() };
+            finished.ended_after =
+                if entry.is_awaited { Duration::ZERO } else { wave.started.elapsed() };
             entry.stage = Stage::Finished(finished);
         }
         self.advance(index)
@@ -169,8 +188,15 @@ impl Models {
 
     /// The units that run in a wave older than `age`.
     pub fn running_long(&self, age: Duration) -> BTreeSet<&str> {
-        let entries = self.waves.iter().filter(|wave| wave.started.elapsed() > age).flat_map(|wave| &wave.entries);
-        entries.filter(|entry| matches!(entry.stage, Stage::Running)).map(|entry| entry.unit.name()).collect()
+        let entries = self
+            .waves
+            .iter()
+            .filter(|wave| wave.started.elapsed() > age)
+            .flat_map(|wave| &wave.entries);
+        entries
+            .filter(|entry| matches!(entry.stage, Stage::Running))
+            .map(|entry| entry.unit.name())
+            .collect()
     }
 
     /// Removes the entries that can commit, in order.
@@ -187,14 +213,16 @@ impl Models {
     /// Starts each entry whose turn has come.
     fn advance(&mut self, index: usize) -> Result<()> {
         let wave = &mut self.waves[index];
-        let mut running = wave.entries.iter().filter(|entry| matches!(entry.stage, Stage::Running)).count();
+        let mut running =
+            wave.entries.iter().filter(|entry| matches!(entry.stage, Stage::Running)).count();
         for position in 0..wave.entries.len() {
             let (earlier, [entry, ..]) = wave.entries.split_at_mut(position) else { continue };
             if !matches!(entry.stage, Stage::Queued) {
                 continue;
             }
             let unit = entry.unit.clone();
-            let mut before = earlier.iter().filter(|other| unit.follows.contains(other.unit.name()));
+            let mut before =
+                earlier.iter().filter(|other| unit.follows.contains(other.unit.name()));
             let slot = &self.slots[unit.name()];
             if before.clone().any(Entry::has_failed) {
                 entry.stage = Stage::Skipped;

@@ -38,15 +38,23 @@ impl Control {
     }
 
     /// Asks `poll` between ticks until it has an answer.
-    pub fn until<T: Send + 'static>(&self, mut poll: impl FnMut(&mut Pipeline) -> Result<Option<T>> + Send + 'static) -> Result<T> {
+    pub fn until<T: Send + 'static>(
+        &self,
+        mut poll: impl FnMut(&mut Pipeline) -> Result<Option<T>> + Send + 'static,
+    ) -> Result<T> {
         let (reply, answer) = sync_channel(1);
-        let task = move |pipeline: &mut Pipeline| poll(pipeline).transpose().map(|result| reply.send(result)).is_some();
+        let task = move |pipeline: &mut Pipeline| {
+            poll(pipeline).transpose().map(|result| reply.send(result)).is_some()
+        };
         self.events.send(Event::Task(Box::new(task))).ok().context(STOPPED)?;
         answer.recv().ok().context(STOPPED)?
     }
 
     /// Calls `change` between two ticks, and returns once the second has committed.
-    pub fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Pipeline) -> Result<T> + Send + 'static) -> Result<T> {
+    pub fn change<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Pipeline) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (mut change, mut result) = (Some(change), None);
         self.until(move |pipeline| {
             let Some(change) = change.take() else { return Ok(result.take()) };

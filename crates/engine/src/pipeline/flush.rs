@@ -53,14 +53,18 @@ impl Pipeline {
             Some(time) => PAUSE_AFTER_FAILURE.saturating_sub(time.elapsed()),
             None if self.world.head.tail_bytes() >= self.context.tail_bytes() => Duration::ZERO,
             // The setting bounds the time until a change is published, not until a flush starts.
-            None => (since + (period - flusher.took.min(period / 2)) - now).to_std().unwrap_or_default(),
+            None => {
+                (since + (period - flusher.took.min(period / 2)) - now).to_std().unwrap_or_default()
+            }
         };
         if !wait.is_zero() {
             return Ok(Some(wait));
         }
         let (writer, events) = (self.writer.clone(), self.sender.clone());
         let thread = threads::spawn("flush", move || {
-            events.send(Event::Flushed(threads::catching(|| writer.flush().map(drop)).flatten())).ok();
+            events
+                .send(Event::Flushed(threads::catching(|| writer.flush().map(drop)).flatten()))
+                .ok();
         })?;
         (flusher.running, flusher.unflushed_since) = (Some((Instant::now(), thread)), None);
         Ok(None)

@@ -132,14 +132,17 @@ impl Pipeline {
 
             let outlook = self.outlook();
             let takes = self.has_room();
-            let has_records = |source: &Supervised| (takes && source.has_queued()) || self.is_ingesting(source);
+            let has_records =
+                |source: &Supervised| (takes && source.has_queued()) || self.is_ingesting(source);
             let has_models = self.models.has_results() || (outlook.has_work() && !self.is_stopping);
             if self.wants_tick || has_models || self.sources.iter().any(has_records) {
                 self.tick()?;
                 continue;
             }
             self.live.is_ready.store(!self.is_stopping, Ordering::Relaxed);
-            let is_done = self.run.as_ref().is_some_and(|run| run.once) && self.models.is_idle() && outlook.is_all_settled();
+            let is_done = self.run.as_ref().is_some_and(|run| run.once)
+                && self.models.is_idle()
+                && outlook.is_all_settled();
             if (is_done || self.is_stopping) && self.sources.iter().all(Supervised::is_at_rest) {
                 return Ok(());
             }
@@ -195,10 +198,15 @@ impl Pipeline {
 
     pub fn outlook(&self) -> Outlook {
         let source = |table: &str| {
-            let (name, _) = self.context.source_of(table).filter(|_| !self.models.graph.nodes.contains_key(table))?;
+            let (name, _) = self
+                .context
+                .source_of(table)
+                .filter(|_| !self.models.graph.nodes.contains_key(table))?;
             self.sources.iter().find(|source| source.name == name)
         };
-        self.models.outlook(&self.world, &|table| source(table).is_some_and(|source| source.is_catching_up(table)))
+        self.models.outlook(&self.world, &|table| {
+            source(table).is_some_and(|source| source.is_catching_up(table))
+        })
     }
 
     /// The source, for a command that is about to give it work.
@@ -222,7 +230,11 @@ impl Pipeline {
             for source in loading {
                 let activity = self.live.source(&source.name).progress().activity;
                 let activity = activity.map(|text| format!(", {text}")).unwrap_or_default();
-                tracing::info!("{}: {} so far{activity}", source.name, counted(source.records, "record"));
+                tracing::info!(
+                    "{}: {} so far{activity}",
+                    source.name,
+                    counted(source.records, "record")
+                );
             }
             if !running.is_empty() {
                 tracing::info!("still running: {}", running.iter().join(", "));

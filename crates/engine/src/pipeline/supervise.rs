@@ -44,9 +44,16 @@ enum Phase {
     Idle,
     Starts(Instant),
     /// Dropping the sender stops the source.
-    Running { since: Instant, stop: Option<oneshot::Sender<()>> },
+    Running {
+        since: Instant,
+        stop: Option<oneshot::Sender<()>>,
+    },
     /// What it delivered before its end is still being applied.
-    Ending { since: Instant, result: Result<(), SourceError>, halted: bool },
+    Ending {
+        since: Instant,
+        result: Result<(), SourceError>,
+        halted: bool,
+    },
 }
 
 pub(crate) struct Supervised {
@@ -89,8 +96,12 @@ pub(crate) struct Supervised {
 impl Supervised {
     pub fn all(context: &Arc<Context>, live: &Arc<Live>, once: Option<bool>) -> Vec<Self> {
         let settings = context.project.settings.sources.iter();
-        let given = settings.filter_map(|(name, settings)| Some((name, settings, context.sources.get(name)?)));
-        let supervise = |(index, (name, settings, source)): (usize, (&String, &SourceSettings, &Arc<dyn Source>))| Self {
+        let given = settings
+            .filter_map(|(name, settings)| Some((name, settings, context.sources.get(name)?)));
+        let supervise = |(index, (name, settings, source)): (
+            usize,
+            (&String, &SourceSettings, &Arc<dyn Source>),
+        )| Self {
             name: name.clone(),
             ingest: Ingest::new(name, settings, &context.lake),
             is_parked: false,
@@ -193,13 +204,18 @@ impl Supervised {
     }
 
     fn start(&mut self, head: &Snapshot, events: Sender<Event>) -> Result<()> {
-        let start = Start { once: self.once != Some(false), ..start(&self.context, &self.name, &self.ingest, head)? };
+        let start = Start {
+            once: self.once != Some(false),
+            ..start(&self.context, &self.name, &self.ingest, head)?
+        };
         let (feed, Inbox { mut messages, progress }) = Feed::channel(queue_bytes(&self.context));
         let (source, index) = (self.source.clone(), self.index);
         let mut run = match self.comparison.take() {
             Some(Comparison { tables, rows, outcome }) => {
                 self.compared = Some(outcome);
-                self.context.runtime.spawn(async move { source.compare(start, feed, tables, rows).await })
+                self.context
+                    .runtime
+                    .spawn(async move { source.compare(start, feed, tables, rows).await })
             }
             None => self.context.runtime.spawn(async move { source.run(start, feed).await }),
         };
@@ -220,7 +236,9 @@ impl Supervised {
             while let Ok(message) = messages.try_recv() {
                 send(Signal::Message(message));
             }
-            send(Signal::Ended(ended.unwrap_or_else(|error| Err(anyhow::Error::from(error).into()))));
+            send(Signal::Ended(
+                ended.unwrap_or_else(|error| Err(anyhow::Error::from(error).into())),
+            ));
         });
         self.live.update_source(&self.name, |status| {
             status.progress = Some(progress);
@@ -233,13 +251,19 @@ impl Supervised {
     }
 
     fn wind_up(&mut self) {
-        let Phase::Ending { since, result, halted } = std::mem::replace(&mut self.phase, Phase::Idle) else { return };
+        let Phase::Ending { since, result, halted } =
+            std::mem::replace(&mut self.phase, Phase::Idle)
+        else {
+            return;
+        };
         let refusal = self.refusal.take();
         self.refuse("the source was restarted");
         self.caught_up.clear();
         let result = match (self.compared.take(), refusal) {
             (Some(outcome), refusal) => {
-                outcome.send(refusal.map_or(result, |reason| Err(anyhow::anyhow!(reason).into()))).ok();
+                outcome
+                    .send(refusal.map_or(result, |reason| Err(anyhow::anyhow!(reason).into())))
+                    .ok();
                 return self.phase = Phase::Starts(Instant::now());
             }
             (None, Some(reason)) => Err(anyhow::anyhow!(reason).into()),
@@ -250,8 +274,13 @@ impl Supervised {
             self.failures = 0;
             return self.show(SourceState::Finished, None);
         };
-        self.failures = if since.elapsed() > LONGEST_BACK_OFF && self.once == Some(false) { 1 } else { self.failures + 1 };
-        let gives_up = self.once == Some(true) && self.failures >= ATTEMPTS_ONCE && self.singles == 0;
+        self.failures = if since.elapsed() > LONGEST_BACK_OFF && self.once == Some(false) {
+            1
+        } else {
+            self.failures + 1
+        };
+        let gives_up =
+            self.once == Some(true) && self.failures >= ATTEMPTS_ONCE && self.singles == 0;
         if gives_up || matches!(error, SourceError::NeedsPerson { .. }) {
             if self.once == Some(false) {
                 tracing::error!("the source {} has stopped: {error}", self.name);
@@ -273,7 +302,8 @@ impl Supervised {
         let mut bytes: usize = self.unapplied.values().sum();
         loop {
             // What waits for another lane must not keep that lane out.
-            let is_full = (bytes >= budget || (self.singles > 0 && !self.unapplied.is_empty())) && self.ingest.has_work();
+            let is_full = (bytes >= budget || (self.singles > 0 && !self.unapplied.is_empty()))
+                && self.ingest.has_work();
             let Some(signal) = self.queue.pop_front_if(|_| !is_full) else { return !is_full };
             match signal {
                 Signal::Message(Message::Delivery { reply, .. }) if self.refusal.is_some() => {
@@ -296,14 +326,16 @@ impl Supervised {
                     bytes += size;
                 }
                 Signal::Message(Message::Loaded(tables)) if self.refusal.is_none() => {
-                    self.loading.push((self.unapplied.keys().next_back().copied().unwrap_or(0), tables));
+                    self.loading
+                        .push((self.unapplied.keys().next_back().copied().unwrap_or(0), tables));
                     self.gap = self.gap.map(|_| Duration::ZERO);
                 }
                 Signal::Message(Message::Loaded(_)) => {}
                 Signal::Message(Message::Closed { lane }) => self.ingest.close(lane),
                 Signal::Ended(result) => {
                     if let Phase::Running { since, stop } = &self.phase {
-                        self.phase = Phase::Ending { since: *since, result, halted: stop.is_none() };
+                        self.phase =
+                            Phase::Ending { since: *since, result, halted: stop.is_none() };
                     }
                     self.gap = None;
                 }
@@ -332,7 +364,11 @@ impl Supervised {
             self.unapplied.remove(ticket);
         }
         let first_left = self.unapplied.keys().next().copied().unwrap_or(u64::MAX);
-        let loaded: Vec<_> = self.loading.extract_if(.., |(last, _)| *last < first_left).flat_map(|(_, tables)| tables).collect();
+        let loaded: Vec<_> = self
+            .loading
+            .extract_if(.., |(last, _)| *last < first_left)
+            .flat_map(|(_, tables)| tables)
+            .collect();
         self.caught_up.extend(loaded.iter().cloned());
         if self.failures > 0 && !loaded.is_empty() {
             self.show(SourceState::Running, None);
@@ -373,7 +409,12 @@ impl Supervised {
 }
 
 /// What a source starts from.
-pub(crate) fn start(context: &Context, name: &str, ingest: &Ingest, head: &Snapshot) -> Result<Start> {
+pub(crate) fn start(
+    context: &Context,
+    name: &str,
+    ingest: &Ingest,
+    head: &Snapshot,
+) -> Result<Start> {
     let resyncs = RESYNCS.all(head)?.into_iter();
     Ok(Start {
         lake_id: head.lake_id().to_string(),

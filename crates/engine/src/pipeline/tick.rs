@@ -26,7 +26,13 @@ impl Pipeline {
             self.world.put(draft, &mut commit);
         }
         let prepared = self.ingest(&mut commit)?;
-        self.models.meet(commit.drafts.iter().map(|draft| draft.name()).filter(|name| !name.starts_with("system.")));
+        self.models.meet(
+            commit
+                .drafts
+                .iter()
+                .map(|draft| draft.name())
+                .filter(|name| !name.starts_with("system.")),
+        );
         let ingested = Instant::now();
 
         if !self.is_stopping {
@@ -74,10 +80,13 @@ impl Pipeline {
         let (started, budget) = (Instant::now(), self.context.tick_bytes());
         let is_watched = !self.run.as_ref().is_some_and(|run| run.once);
         while self.has_room() {
-            let all_have_room = self.sources.iter_mut().fold(true, |all, source| source.take(budget) & all);
+            let all_have_room =
+                self.sources.iter_mut().fold(true, |all, source| source.take(budget) & all);
             let gap = self.sources.iter().filter_map(Supervised::gap).min().unwrap_or_default();
             let is_late = is_watched && started.elapsed() > LONGEST_GATHERING;
-            let is_wanted = self.is_stopping || !self.pending.state.is_empty() || !self.pending.drafts.is_empty();
+            let is_wanted = self.is_stopping
+                || !self.pending.state.is_empty()
+                || !self.pending.drafts.is_empty();
             if !all_have_room || gap.is_zero() || is_late || is_wanted || !self.wait(gap)? {
                 break;
             }
@@ -88,8 +97,10 @@ impl Pipeline {
     /// Applies each source's deliveries, and gives what is left of the results by source.
     fn ingest(&mut self, commit: &mut Commit) -> Result<Vec<(usize, Prepared)>> {
         let (head, runs) = (self.world.head.clone(), self.run.is_some());
-        let sources = self.sources.iter_mut().enumerate().filter(|(_, source)| runs || source.is_asked());
-        let (busy, idle): (Vec<_>, Vec<_>) = sources.partition(|(_, source)| source.ingest.has_work());
+        let sources =
+            self.sources.iter_mut().enumerate().filter(|(_, source)| runs || source.is_asked());
+        let (busy, idle): (Vec<_>, Vec<_>) =
+            sources.partition(|(_, source)| source.ingest.has_work());
         let prepare = |(index, source): (usize, &mut Supervised)| (index, source.prepare(&head));
         let mut results: Vec<_> = busy.into_par_iter().map(prepare).collect();
         results.extend(idle.into_iter().map(prepare));
@@ -133,11 +144,16 @@ impl Pipeline {
                 note["source_range"][&self.sources[*index].name] = json!(prepared.ranges);
             }
             for (table, counts) in &prepared.counts {
-                let counts = [("received", counts.received), ("repeats", counts.repeats), ("rejected", counts.rejected)];
+                let counts = [
+                    ("received", counts.received),
+                    ("repeats", counts.repeats),
+                    ("rejected", counts.rejected),
+                ];
                 note["records"][table] = json!(BTreeMap::from(counts));
             }
         }
-        let defined = commit.state.iter().filter(|change| change.namespace == DEFINITIONS.namespace);
+        let defined =
+            commit.state.iter().filter(|change| change.namespace == DEFINITIONS.namespace);
         let defined: Vec<_> = defined.map(|change| &change.key).collect();
         if !defined.is_empty() {
             note["definitions"] = json!(defined);

@@ -1,0 +1,199 @@
+//! Read-only SQL at the newest snapshot or a past one.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use lakefeed_lake::{Snapshot, Table};
+use lakefeed_project::{Period, matches_pattern};
+use lakefeed_sql::{Catalog, ScalarValue, SqlError};
+use serde_json::Value;
+
+use crate::stored::{DEFINITIONS, TAGS};
+use crate::{Engine, Invalid, system, threads};
+
+#[derive(Clone, Debug, Default)]
+pub struct Query {
+    pub sql: String,
+    /// For `$1`, `$2` and so on.
+    pub params: Vec<Value>,
+    /// A snapshot number, a time or a tag.
+    pub at: Option<String>,
+    /// Patterns of the tables that exist for this query. `None` means all.
+    pub readable: Option<Vec<String>>,
+}
+
+pub struct Answer {
+    pub snapshot: u64,
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Engine {
+    /// A mistake in the query is an [`Invalid`].
+    pub async fn query(&self, query: Query) -> Result<Answer> {
+        let Query { sql, params, at, readable } = query;
+        let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
+        let reads_storage = at.is_some() || sql.contains('@') || !self.is_writer();
+        let (engine, text) = (self.clone(), sql.clone());
+        let prepare = move || {
+            let snapshot = engine.snapshot_at(at.as_deref())?;
+            Ok((snapshot.number(), engine.catalog_for(&snapshot, &text, readable.as_deref())?))
+        };
+        let (snapshot, catalog) =
+            if reads_storage { threads::unblock(prepare).await? } else { prepare()? };
+        let rows = self.context.session.query(&catalog, &sql, params).await.map_err(blame_user)?;
+        Ok(Answer { snapshot, schema: rows.schema(), batches: rows.boxed() })
+    }
+
+    /// The name and columns of each table and view that these patterns let a query read.
+    pub async fn tables(&self, readable: Option<&[String]>) -> Result<Vec<(String, SchemaRef)>> {
+        let snapshot = self.snapshot();
+        let stored = snapshot.tables().filter(|table| !table.is_hidden());
+        let mut tables: Vec<_> =
+            stored.map(|table| (table.name().to_owned(), table.schema().clone())).collect();
+        let computed = system::schemas().filter(|(name, _)| snapshot.table(name).is_none());
+        tables.extend(computed.map(|(name, schema)| (name.to_owned(), schema)));
+        for (name, sql) in views(&snapshot) {
+            let query =
+                Query { sql: format!("select * from ({sql}\n) limit 0"), ..Query::default() };
+            tables.extend(self.query(query).await.map(|answer| (name.to_owned(), answer.schema)));
+        }
+        tables.retain(|(name, _)| may_read(readable, name));
+        tables.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(tables)
+    }
+
+    /// The snapshot that a person means by a number, a time or a tag, or else the newest.
+    pub(crate) fn snapshot_at(&self, when: Option<&str>) -> Result<Arc<Snapshot>> {
+        let head = self.newest()?;
+        match when.map(|when| self.number_at(&head, when)).transpose()? {
+            Some(number) if number != head.number() => self.context.lake.at(number).map(Arc::new),
+            _ => Ok(head),
+        }
+    }
+
+    fn newest(&self) -> Result<Arc<Snapshot>> {
+        let head = self.snapshot();
+        if !self.is_writer() {
+            self.live.publish(Arc::new(self.context.lake.follow(&head)?));
+        }
+        Ok(self.snapshot())
+    }
+
+    pub(crate) fn number_at(&self, head: &Snapshot, when: &str) -> Result<u64> {
+        let (lake, calendar) = (&self.context.lake, self.context.calendar);
+        if let Some(number) = TAGS.get(head, when)?.or(when.parse().ok()) {
+            let is_kept = number <= head.number() && !lake.records(&[number])?.is_empty();
+            let missing = || {
+                Invalid(format!(
+                    "the lake has no snapshot {number}; `lakefeed log` lists those it has"
+                ))
+            };
+            return is_kept.then_some(number).with_context(missing);
+        }
+        let ago = when.strip_suffix(" ago").and_then(|period| period.parse::<Period>().ok());
+        let time =
+            ago.map(|period| self.context.now() - period.0).or_else(|| calendar.parse(when).ok());
+        let time = time.with_context(|| Invalid(format!("`{when}` is neither a snapshot number, a tag, nor a time such as 2026-03-01T14:30 or \"5m ago\"")))?;
+        let number = lake.number_at(time)?.map(|number| number.min(head.number()));
+        number.with_context(|| {
+            Invalid(format!("the lake has no snapshot from {} or earlier", calendar.show(time)))
+        })
+    }
+
+    /// What one statement can name, with each `schema."table@when"` in it.
+    pub(crate) fn catalog_for(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        sql: &str,
+        readable: Option<&[String]>,
+    ) -> Result<Catalog> {
+        let needs_names = readable.is_some() || sql.contains('@');
+        let references = needs_names.then(|| lakefeed_sql::references(sql).ok()).flatten();
+        let names: Vec<String> =
+            references.iter().flatten().map(|used| used.name.clone()).collect();
+        // A readable view may read any table, so a query that names nothing else gets them all.
+        let names_view = views(snapshot).any(|(view, _)| names.iter().any(|name| name == view));
+        let is_checked = names_view
+            && names
+                .iter()
+                .all(|name| may_read(readable, name) && !name.contains("information_schema"));
+        let limit = readable.filter(|_| !is_checked);
+
+        let mut catalog = Catalog::default();
+        system::add_tables(&mut catalog, self, snapshot, |name| may_read(limit, name));
+        for table in
+            snapshot.tables().filter(|table| !table.is_hidden() && may_read(limit, table.name()))
+        {
+            catalog.add_table(table.name(), table.clone(), &[]);
+        }
+        views(snapshot)
+            .filter(|(name, _)| may_read(limit, name))
+            .for_each(|(name, sql)| catalog.add_view(name, sql));
+        for name in &names {
+            if let Some((table, when)) =
+                name.split_once('@').filter(|(table, _)| may_read(readable, table))
+            {
+                catalog.add_table(name, table_in(&*self.snapshot_at(Some(when))?, table)?, &[]);
+            }
+        }
+        Ok(catalog)
+    }
+}
+
+/// A table that a person named.
+pub(crate) fn table_in(snapshot: &Snapshot, name: &str) -> Result<Table> {
+    let table = snapshot.table(name).filter(|table| !table.is_hidden());
+    table.cloned().with_context(|| {
+        let names: Vec<String> =
+            crate::stored::user_tables(snapshot).map(|table| table.name().into()).collect();
+        Invalid(format!(
+            "at snapshot {} {}",
+            snapshot.number(),
+            crate::graph::unknown("table", name, &names)
+        ))
+    })
+}
+
+/// Marks a mistake in SQL as the user's.
+pub(crate) fn blame_user(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast::<SqlError>() {
+        Ok(mistake) => Invalid(mistake.to_string()).into(),
+        Err(other) => other,
+    }
+}
+
+/// Each view's name and query, without the cost of reading every definition.
+fn views(snapshot: &Snapshot) -> impl Iterator<Item = (&str, &str)> {
+    let views = snapshot
+        .state(DEFINITIONS.namespace)
+        .iter()
+        .filter(|(_, model)| model["header"]["view"] == true);
+    views.filter_map(|(name, model)| Some((name.as_str(), model["sql"].as_str()?)))
+}
+
+fn may_read(patterns: Option<&[String]>, table: &str) -> bool {
+    patterns.is_none_or(|patterns| patterns.iter().any(|pattern| matches_pattern(pattern, table)))
+}
+
+fn scalar(value: Value) -> Result<ScalarValue> {
+    Ok(match value {
+        Value::Null => ScalarValue::Null,
+        Value::Bool(flag) => flag.into(),
+        Value::String(text) => text.into(),
+        Value::Number(number) => match (number.as_i64(), number.as_u64()) {
+            (Some(whole), _) => whole.into(),
+            (None, Some(large)) => ScalarValue::Decimal128(Some(large.into()), 20, 0),
+            (None, None) => number.as_f64().into(),
+        },
+        _ => {
+            return Err(
+                Invalid("a parameter must be a text, a number, true, false or null".into()).into()
+            );
+        }
+    })
+}
