@@ -8,8 +8,8 @@ use chrono_tz::Tz;
 use lakefeed_project::{Decoding, Format, Project, SourceSettings};
 use serde_json::Value;
 
-use crate::Records;
 use crate::changes::StreamDecoder;
+use crate::{BinaryDecoder, Records};
 
 /// The settings of one source that carries bytes.
 #[derive(Clone, Debug)]
@@ -47,11 +47,19 @@ impl DecodeOptions {
         if options.decoding.delimiter.is_some_and(|it| !it.is_ascii() || "\"\r\n".contains(it)) {
             bail!("source `{source}`: `delimiter` must be one ASCII character, and not a quote");
         }
+        if options.format() == Format::Protobuf && !options.has_schemas() {
+            bail!("source `{source}`: `format: protobuf` needs `registry` or `schema_file`");
+        }
         Ok(options)
     }
 
     pub fn format(&self) -> Format {
         self.decoding.format.unwrap_or(Format::Json)
+    }
+
+    /// Whether Avro or Protobuf messages have somewhere to take their schema from.
+    pub fn has_schemas(&self) -> bool {
+        self.decoding.registry.is_some() || self.decoding.schema_file.is_some()
     }
 
     pub fn carries_changes(&self) -> bool {
@@ -65,6 +73,7 @@ pub fn decoder(options: &DecodeOptions, state: Option<&Value>) -> Result<Box<dyn
         Format::Json | Format::Debezium | Format::Canal => {
             Ok(Box::new(StreamDecoder::new(options, state)?))
         }
+        Format::Avro | Format::Protobuf => Ok(Box::new(BinaryDecoder::new(options, state)?)),
         other => bail!("{other:?} is a format for whole files, not for single messages"),
     }
 }

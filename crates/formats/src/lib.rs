@@ -5,6 +5,8 @@
 //! shape directs the reading, and grows when a value does not fit but a wider type loses nothing.
 //! A [`Decoder`] reads messages, which may also be changes to several tables.
 
+mod avro;
+mod binary;
 mod block;
 mod changes;
 mod column;
@@ -16,6 +18,7 @@ mod json;
 mod names;
 mod number;
 mod parquet;
+mod protobuf;
 mod records;
 mod rows;
 mod scalar;
@@ -24,6 +27,8 @@ mod table;
 mod time;
 mod types;
 
+pub use binary::file::{Block, RecordFile, is_avro_container};
+pub use binary::{BinaryDecoder, Registry, RegistryUnavailable};
 pub use decoder::{DecodeOptions, Decoded, Decoder, Message, Output, Reject, decoder};
 pub use framing::{Framing, Split};
 pub use infer::MOST_FIELDS;

@@ -1,1 +1,16 @@
+//! The `kafka` source.
+//!
+//! It assigns itself every partition of one topic and joins no consumer group: its offsets live
+//! in the snapshot alone. One thread polls messages into batches, another decodes them and watches
+//! the topic, and the source's future hands the deliveries to the loop.
 
+mod client;
+mod cluster;
+mod decode;
+mod describe;
+mod position;
+mod reader;
+mod session;
+mod source;
+
+pub use source::KafkaSource;

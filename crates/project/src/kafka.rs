@@ -1,7 +1,13 @@
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use chrono::{DateTime, Utc};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::scalars::{OneOrMany, one_or_many, written_as_text};
 use crate::source::default_schema;
 use crate::{Decoding, Period, Secret, TableOptions, normalize_name};
 
@@ -9,17 +15,27 @@ use crate::{Decoding, Period, Secret, TableOptions, normalize_name};
 pub struct KafkaSource {
     #[serde(default = "default_schema")]
     pub schema: String,
-    /// `host:port`, separated by commas.
-    pub brokers: String,
+    /// `host:port`, as a list or separated by commas.
+    #[serde(deserialize_with = "one_or_many")]
+    #[schemars(with = "OneOrMany")]
+    pub brokers: Vec<String>,
     pub topic: String,
-    /// `earliest` (the default), `latest` or a time.
-    pub start: Option<String>,
-    /// The consumer group that offsets are mirrored to.
+    /// Where the first run begins: `earliest`, `latest` or a time such as 2026-01-31T00:00:00Z.
+    #[serde(default)]
+    pub start: KafkaStart,
+    /// The consumer group that offsets are mirrored to. By default `lakefeed.<project>.<source>`.
     pub group: Option<String>,
-    pub max_lag: Option<Period>,
+    /// Warn when further behind than this many records, or this length of time.
+    pub max_lag: Option<MaxLag>,
+    /// `true`, or the files to use.
+    pub tls: Option<KafkaTls>,
+    pub sasl: Option<Sasl>,
     /// Passed to librdkafka as they are.
     #[serde(default)]
-    pub properties: IndexMap<String, Secret>,
+    pub properties: IndexMap<String, KafkaProperty>,
+    /// Losses that the source may pass over, spelled as its error message gives them.
+    #[serde(default)]
+    pub accept_gaps: Vec<String>,
     #[serde(flatten)]
     pub decoding: Decoding,
     #[serde(flatten)]
@@ -35,5 +51,99 @@ impl KafkaSource {
     /// The options of a table, by full name.
     pub fn table_options(&self, _table: &str) -> TableOptions {
         self.table.clone()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KafkaStart {
+    #[default]
+    Earliest,
+    Latest,
+    At(DateTime<Utc>),
+}
+written_as_text!(KafkaStart, "kafka-start");
+
+impl FromStr for KafkaStart {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "earliest" => Ok(Self::Earliest),
+            "latest" => Ok(Self::Latest),
+            _ => text.parse().map(Self::At).map_err(|_| {
+                format!("`{text}` is not earliest, latest or a time such as 2026-01-31T00:00:00Z")
+            }),
+        }
+    }
+}
+
+impl fmt::Display for KafkaStart {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Earliest => f.write_str("earliest"),
+            Self::Latest => f.write_str("latest"),
+            Self::At(time) => f.write_str(&time.to_rfc3339()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a number of records, or a length of time such as 5m")]
+pub enum MaxLag {
+    Records(u64),
+    Time(Period),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "true, false, or the files `ca`, `cert` and `key`")]
+pub enum KafkaTls {
+    Enabled(bool),
+    Files(KafkaTlsFiles),
+}
+
+/// PEM files.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+pub struct KafkaTlsFiles {
+    /// By default the system's authorities.
+    pub ca: Option<PathBuf>,
+    /// With `key`, for brokers that ask for a client certificate.
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+pub struct Sasl {
+    #[serde(default)]
+    pub mechanism: SaslMechanism,
+    pub username: String,
+    pub password: Secret,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+pub enum SaslMechanism {
+    #[default]
+    #[serde(rename = "PLAIN")]
+    Plain,
+    #[serde(rename = "SCRAM-SHA-256")]
+    ScramSha256,
+    #[serde(rename = "SCRAM-SHA-512")]
+    ScramSha512,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "text, a whole number, true or false")]
+pub enum KafkaProperty {
+    Truth(bool),
+    Number(i64),
+    Text(Secret),
+}
+
+impl KafkaProperty {
+    pub fn expose(&self) -> String {
+        match self {
+            Self::Truth(truth) => truth.to_string(),
+            Self::Number(number) => number.to_string(),
+            Self::Text(text) => text.expose().into(),
+        }
     }
 }

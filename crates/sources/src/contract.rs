@@ -1,11 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
+use lakefeed_formats::DecodeOptions;
 use tokio::sync::mpsc;
 
-use crate::{DeadLetter, Delivery, Feed, SourceState};
+use crate::{Action, Change, DeadLetter, Delivery, Feed, SourceState};
 
 /// An outside system that fills tables.
 #[async_trait]
@@ -57,6 +59,23 @@ pub struct Start {
     pub once: bool,
     /// The size of Arrow data at which a delivery should be cut.
     pub delivery_bytes: usize,
+}
+
+impl Start {
+    /// Creates the tables that do not exist yet but have declared columns, so that models can
+    /// start before the first record.
+    pub fn declare(&self, options: &DecodeOptions) -> Vec<Change> {
+        let named = options.tables.iter().filter(|table| !table.contains('*'));
+        let missing = named.filter_map(|table| {
+            let mut fields = options.settings.table_options(table).declared_fields();
+            let stored = self.schemas.get(table);
+            fields.retain(|field| stored.is_none_or(|it| it.index_of(field.name()).is_err()));
+            let schema = Arc::new(Schema::new(fields));
+            let action = Action::Define { schema: schema.clone(), key: Vec::new() };
+            (!schema.fields().is_empty()).then(|| Change { table: table.clone(), action })
+        });
+        missing.collect()
+    }
 }
 
 /// A prerequisite that does not hold.

@@ -5,22 +5,26 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::RecordBatch;
-use arrow::datatypes::Schema;
 use bytes::Bytes;
 use lakefeed_formats::{
-    DecodeOptions, Decoded, Decoder, Dialect, Framing, Message, Split, TableDecoder, decoder,
+    BinaryDecoder, DecodeOptions, Decoded, Decoder, Dialect, Framing, Message, Split, TableDecoder,
+    decoder,
 };
 use lakefeed_project::Format;
 use memchr::memchr_iter;
 use serde_json::Value;
 
 use crate::folders::FolderColumns;
-use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, SourceState, Start};
+use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, SourceState};
 
 /// Keys of the source's state.
 const SHAPE: &str = "shape";
 const FOLDER_SHAPE: &str = "folder shape";
 const MESSAGES: &str = "decoder";
+const BINARY_SHAPE: &str = "binary shape";
+
+/// What leads the context of a dead letter from an Avro container, before its schema.
+const AVRO_SCHEMA: &str = "avro ";
 
 /// Text is judged by so many bytes at its start.
 pub(crate) const SAMPLE_BYTES: usize = 1 << 20;
@@ -31,6 +35,7 @@ pub(crate) struct Intake {
     folders: TableDecoder,
     /// For formats whose records are more than rows.
     messages: Option<Box<dyn Decoder>>,
+    binary: BinaryDecoder,
     saved: BTreeMap<&'static str, Value>,
 }
 
@@ -50,13 +55,13 @@ impl Place<'_> {
 
 impl Intake {
     pub fn new(options: &Arc<DecodeOptions>, state: &SourceState) -> Result<Self> {
-        let has_messages =
-            !matches!(options.format(), Format::Json | Format::Csv | Format::Parquet);
+        let has_messages = options.carries_changes();
         let mut intake = Self {
             options: options.clone(),
             table: TableDecoder::new(&options.table, options, state.get(SHAPE))?,
             folders: TableDecoder::new(&options.table, options, state.get(FOLDER_SHAPE))?,
             messages: has_messages.then(|| decoder(options, state.get(MESSAGES))).transpose()?,
+            binary: BinaryDecoder::new(options, state.get(BINARY_SHAPE))?,
             saved: BTreeMap::new(),
         };
         intake.save(&mut Checkpoint::default());
@@ -65,7 +70,11 @@ impl Intake {
 
     /// Puts what it has learned since the last call into a checkpoint.
     pub fn save(&mut self, checkpoint: &mut Checkpoint) {
-        let shapes = [(SHAPE, self.table.state()), (FOLDER_SHAPE, self.folders.state())];
+        let shapes = [
+            (SHAPE, self.table.state()),
+            (FOLDER_SHAPE, self.folders.state()),
+            (BINARY_SHAPE, self.binary.state()),
+        ];
         let messages = self.messages.as_ref().map(|decoder| (MESSAGES, decoder.state()));
         for (key, state) in shapes.into_iter().chain(messages) {
             if self.saved.get(key) != Some(&state) {
@@ -73,21 +82,6 @@ impl Intake {
                 self.saved.insert(key, state);
             }
         }
-    }
-
-    /// Creates the tables that do not exist yet but have declared columns, so that models can
-    /// start before the first record.
-    pub fn declare(&self, start: &Start) -> Vec<Change> {
-        let named = self.options.tables.iter().filter(|table| !table.contains('*'));
-        let missing = named.filter_map(|table| {
-            let mut fields = self.options.settings.table_options(table).declared_fields();
-            let stored = start.schemas.get(table);
-            fields.retain(|field| stored.is_none_or(|it| it.index_of(field.name()).is_err()));
-            let schema = Arc::new(Schema::new(fields));
-            let action = Action::Define { schema: schema.clone(), key: Vec::new() };
-            (!schema.fields().is_empty()).then(|| Change { table: table.clone(), action })
-        });
-        missing.collect()
     }
 
     /// Decodes the records that `split` found in `input`, and says how many were rejected.
@@ -114,6 +108,27 @@ impl Intake {
                 context: is_csv.then(|| serde_json::json!(framing).to_string()),
                 ..DeadLetter::default()
             }
+        });
+        Ok(rejected)
+    }
+
+    /// Decodes Avro or Protobuf records, and says how many were rejected. `schema` is that of the
+    /// container which held them.
+    pub fn add_records(
+        &mut self,
+        delivery: &mut Delivery,
+        schema: Option<&str>,
+        records: &[&[u8]],
+        place: Place,
+    ) -> Result<usize> {
+        let decoded =
+            self.in_folders(place.origin(), |it| it.binary.decode_records(schema, records))?;
+        let rejected = decoded.rejects.len();
+        delivery.add_decoded(decoded, place.origin(), |index| DeadLetter {
+            position: format!("{}:{}", place.name, place.lines_before + index as u64 + 1),
+            raw: Bytes::copy_from_slice(records[index]),
+            context: schema.map(|schema| format!("{AVRO_SCHEMA}{schema}")),
+            ..DeadLetter::default()
         });
         Ok(rejected)
     }
@@ -180,12 +195,20 @@ impl Intake {
         let mut delivery = Delivery::default();
         for alike in letters.chunk_by(|a, b| (&a.origin, &a.context) == (&b.origin, &b.context)) {
             let (origin, context) = (alike[0].origin.as_deref(), alike[0].context.as_deref());
+            let records: Vec<&[u8]> = alike.iter().map(|letter| &letter.raw[..]).collect();
+            let schema = context.and_then(|context| context.strip_prefix(AVRO_SCHEMA));
+            if schema.is_some() || matches!(self.options.format(), Format::Avro | Format::Protobuf)
+            {
+                let decoded =
+                    self.in_folders(origin, |it| it.binary.decode_records(schema, &records))?;
+                delivery.add_decoded(decoded, origin, |index| alike[index].clone());
+                continue;
+            }
             let mut framing = context.map_or(Ok(Framing::Values), serde_json::from_str)?;
             if let Framing::Csv(dialect) = &mut framing {
                 let settings = &self.options.decoding;
                 dialect.decimal_comma = settings.decimal_comma.or(dialect.decimal_comma);
             }
-            let records: Vec<&[u8]> = alike.iter().map(|letter| &letter.raw[..]).collect();
             let decoded = self.in_folders(origin, |intake| intake.decode(&framing, &records))?;
             delivery.add_decoded(decoded, origin, |index| alike[index].clone());
         }

@@ -1,13 +1,15 @@
 //! What is remembered of each file.
 
 use std::collections::HashMap;
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::listing::Found;
 use crate::{DeadLetter, SourceState};
 
 const PREFIX: &str = "file:";
@@ -70,6 +72,18 @@ impl Entry {
 
     pub fn stored_as(&self, name: &str) -> (String, Option<Value>) {
         (format!("{PREFIX}{name}"), Some(json!(self)))
+    }
+
+    /// The entry of a file that was read whole.
+    pub fn of_whole(file: &Found, handle: &File) -> io::Result<Self> {
+        let mut entry = Self { stamp: Some(file.stamp), ..Self::default() };
+        let mut bytes = BufReader::with_capacity(1 << 18, handle);
+        while let chunk @ [_, ..] = bytes.fill_buf()? {
+            entry.advance(chunk);
+            let len = chunk.len();
+            bytes.consume(len);
+        }
+        Ok(entry)
     }
 
     pub fn to_read_again() -> Self {

@@ -115,6 +115,7 @@ fn format_of(name: &str) -> Option<Format> {
         "json" | "jsonl" | "ndjson" => Format::Json,
         "csv" | "tsv" | "psv" => Format::Csv,
         "parquet" | "parq" | "pq" => Format::Parquet,
+        "avro" => Format::Avro,
         _ => return None,
     })
 }

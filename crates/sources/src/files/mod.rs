@@ -4,6 +4,7 @@ mod ledger;
 mod listing;
 mod open;
 mod reader;
+mod records;
 mod text;
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::io::ErrorKind;
 use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -158,7 +158,7 @@ impl Reader {
         if is_first {
             let filled =
                 |change: &Change| outbox.delivery.changes.iter().any(|it| it.table == change.table);
-            let mut declared = self.intake.declare(&self.start);
+            let mut declared = self.start.declare(&self.intake.options);
             declared.retain(|change| !filled(change));
             outbox.delivery.changes.extend(declared);
         }
@@ -184,6 +184,7 @@ impl Reader {
         };
         let read = match file.format {
             Format::Parquet => self.read_parquet(file, handle, outbox),
+            Format::Avro | Format::Protobuf => self.read_records(file, outbox),
             _ => self.read_text(file, handle, outbox),
         };
         let is_replacing = !outbox.replacing.is_empty();
@@ -256,13 +257,7 @@ impl Reader {
         handle: File,
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
-        let mut entry = Entry { stamp: Some(file.stamp), ..Entry::default() };
-        let mut bytes = BufReader::with_capacity(1 << 18, &handle);
-        while let chunk @ [_, ..] = bytes.fill_buf()? {
-            entry.advance(chunk);
-            let len = chunk.len();
-            bytes.consume(len);
-        }
+        let entry = Entry::of_whole(file, &handle)?;
         let old = self.ledger.get(&file.name).map(|old| (old.offset, old.checksum));
         if old != Some((entry.offset, entry.checksum)) || entry.offset == 0 {
             let batches = read_parquet(handle).context("it is not a complete Parquet file")?;

@@ -204,7 +204,7 @@ impl Source for HttpSource {
             let warning = "an http source has nothing to read again, so `resync` does nothing";
             feed.report(|progress| progress.warnings = vec![warning.into()]);
         }
-        let changes = worker.intake.declare(&start);
+        let changes = start.declare(&worker.intake.options);
         if !changes.is_empty() {
             let checkpoint = Some(Default::default());
             feed.send(Delivery { changes, checkpoint, ..Delivery::default() }).await?;

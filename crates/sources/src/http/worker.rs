@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use lakefeed_formats::{DecodeOptions, Framing, MOST_FIELDS, read_parquet};
+use lakefeed_formats::{
+    DecodeOptions, Framing, MOST_FIELDS, RecordFile, RegistryUnavailable, is_avro_container,
+    read_parquet,
+};
 use lakefeed_project::Format;
 use serde_json::{Value, json};
 
@@ -15,8 +18,8 @@ use crate::{Checkpoint, Delivery, SourceState};
 
 /// The key in the source's state of how many requests it has stored.
 const REQUESTS: &str = "requests";
-/// A Parquet body is compressed, so its rows need a limit of their own.
-const PARQUET_ROWS_BYTES: usize = 1 << 30;
+/// A Parquet or Avro body is compressed, so its rows need a limit of their own.
+const UNPACKED_BYTES: usize = 1 << 30;
 
 pub(super) struct Worker {
     pub intake: Intake,
@@ -43,6 +46,9 @@ impl Worker {
                         self.requests += 1;
                         identity.inspect(|identity| self.keys.insert(*identity, counts));
                         Ok(counts)
+                    }
+                    Err(error) if error.is::<RegistryUnavailable>() => {
+                        Err(PostError::Unavailable(format!("{error:#}")))
                     }
                     Err(error) => Err(PostError::Invalid(format!("{error:#}"))),
                 },
@@ -71,6 +77,9 @@ impl Worker {
         if format == Format::Parquet {
             return self.add_parquet(delivery, body, place);
         }
+        if matches!(format, Format::Avro | Format::Protobuf) {
+            return self.add_records(delivery, &body, place);
+        }
         let sample = &body[..body.len().min(SAMPLE_BYTES)];
         let (framing, header_len) = Framing::detect(format, sample, &self.intake.options);
         let (header, input) = body.split_at(header_len);
@@ -84,6 +93,30 @@ impl Worker {
         Ok(Counts { accepted: (split.records.len() - rejected) as u64, rejected: rejected as u64 })
     }
 
+    /// The body is an Avro container, or one message.
+    fn add_records(
+        &mut self,
+        delivery: &mut Delivery,
+        body: &[u8],
+        place: Place,
+    ) -> Result<Counts> {
+        let (mut blocks, mut schema, mut bytes) = (Vec::new(), None, 0);
+        let is_container = self.intake.options.format() == Format::Avro && is_avro_container(body);
+        if is_container {
+            let mut file = RecordFile::open(body, Format::Avro)?;
+            while let Some(block) = file.next_block()? {
+                bytes += block.size();
+                ensure!(bytes <= UNPACKED_BYTES, "the rows take over 1 GiB; send fewer at once");
+                blocks.push(block);
+            }
+            schema = file.schema().map(String::from);
+        }
+        let in_blocks = || blocks.iter().flat_map(|block| block.records()).collect();
+        let records = if is_container { in_blocks() } else { vec![body] };
+        let rejected = self.intake.add_records(delivery, schema.as_deref(), &records, place)?;
+        Ok(Counts { accepted: (records.len() - rejected) as u64, rejected: rejected as u64 })
+    }
+
     fn add_parquet(
         &mut self,
         delivery: &mut Delivery,
@@ -94,7 +127,7 @@ impl Worker {
         for batch in read_parquet(body).context("the body is not a Parquet file")? {
             let batch = batch?;
             bytes += batch.get_array_memory_size();
-            ensure!(bytes <= PARQUET_ROWS_BYTES, "the rows take over 1 GiB; send fewer at once");
+            ensure!(bytes <= UNPACKED_BYTES, "the rows take over 1 GiB; send fewer at once");
             batches.push(batch);
         }
         self.intake.add_batches(delivery, &batches, place)?;
