@@ -191,9 +191,10 @@ fn scalar(value: Value) -> Result<ScalarValue> {
             (None, None) => number.as_f64().into(),
         },
         _ => {
-            return Err(
-                Invalid("a parameter must be a text, a number, true, false or null".into()).into()
-            );
+            return Err(Invalid(
+                "a parameter must be a text, a number, true, false or null".into(),
+            )
+            .into());
         }
     })
 }
