@@ -10,13 +10,18 @@ use datafusion::functions::datetime::expr_fn::to_local_time;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
-use datafusion::optimizer::AnalyzerRule;
+use datafusion::logical_expr::{
+    Cast, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, Volatility, cast, create_udf,
+    lit,
+};
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
+use datafusion::optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy;
+use datafusion::optimizer::{AnalyzerRule, ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
 use crate::functions::{checked, patterns};
+use crate::types::UTC;
 
 pub(crate) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
     vec![
@@ -25,6 +30,48 @@ pub(crate) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
         Arc::new(TypeCoercion::new()),
         Arc::new(EachExpression { name: "strict_evaluation", rewrite: strict_evaluation }),
     ]
+}
+
+pub(crate) fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
+    let mut rules = Optimizer::new().rules;
+    for rule in rules.iter_mut().filter(|rule| rule.name() == SingleDistinctToGroupBy::new().name())
+    {
+        *rule = Arc::new(UnlessSummingFloats(SingleDistinctToGroupBy::new()));
+    }
+    rules
+}
+
+/// Grouping in two stages would round each partial sum.
+#[derive(Debug)]
+struct UnlessSummingFloats(SingleDistinctToGroupBy);
+
+impl OptimizerRule for UnlessSummingFloats {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        self.0.apply_order()
+    }
+
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        config: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>> {
+        if let LogicalPlan::Aggregate(node) = &plan
+            && node
+                .schema
+                .fields()
+                .iter()
+                .rev()
+                .take(node.aggr_expr.len())
+                .any(|f| f.data_type().is_floating())
+        {
+            return Ok(Transformed::no(plan));
+        }
+        self.0.rewrite(plan, config)
+    }
 }
 
 /// Applies one rewrite to every expression of a plan, keeping the names of its columns.
@@ -123,19 +170,47 @@ fn strict_evaluation(expr: Expr, schema: &DFSchema) -> Result<Expr> {
                 None => Expr::Negative(operand),
             }
         }
-        Expr::Cast(mut conversion)
-            if matches!(conversion.field.data_type(), DataType::Timestamp(_, None))
-                && matches!(
-                    conversion.expr.get_type(schema),
-                    Ok(DataType::Timestamp(_, Some(_)))
-                ) =>
+        Expr::Cast(conversion) => cast_between_zones(conversion, schema),
+        Expr::AggregateFunction(mut call)
+            if call.params.distinct && call.params.order_by.is_empty() =>
         {
-            *conversion.expr = to_local_time(vec![std::mem::take(&mut *conversion.expr)]);
-            Expr::Cast(conversion)
+            call.params.args =
+                call.params.args.into_iter().map(|arg| one_zero(arg, schema)).collect();
+            Expr::AggregateFunction(call)
         }
         Expr::ScalarFunction(call) => Expr::ScalarFunction(patterns::translate(call)),
         other => other,
     })
+}
+
+/// Turns a float's negative zero into zero, which SQL takes it to equal.
+pub(crate) fn one_zero(expr: Expr, schema: &DFSchema) -> Expr {
+    match expr.get_type(schema) {
+        Ok(DataType::Float32) => expr + lit(0f32),
+        Ok(DataType::Float64) => expr + lit(0f64),
+        _ => expr,
+    }
+}
+
+fn cast_between_zones(mut conversion: Cast, schema: &DFSchema) -> Expr {
+    use DataType::Timestamp;
+    match (conversion.expr.get_type(schema), conversion.field.data_type()) {
+        (Ok(Timestamp(_, Some(_))), Timestamp(_, None)) => {
+            *conversion.expr = to_local_time(vec![std::mem::take(&mut *conversion.expr)]);
+            Expr::Cast(conversion)
+        }
+        // Hidden in a function, or the optimizer would move the cast to the other side of a
+        // comparison and lose the zone.
+        (Ok(from @ Timestamp(_, None)), to @ Timestamp(_, Some(zone))) if &**zone != UTC => {
+            let target = to.clone();
+            let convert =
+                Arc::new(move |values: &[ColumnarValue]| values[0].cast_to(&target, None));
+            let name = format!("in_zone[{zone}]");
+            create_udf(&name, vec![from], to.clone(), Volatility::Immutable, convert)
+                .call(vec![*conversion.expr])
+        }
+        _ => Expr::Cast(conversion),
+    }
 }
 
 /// `timestamp` has microseconds, as in the lake, and `timestamptz` is in the project's zone.

@@ -96,6 +96,7 @@ impl Session {
             .with_runtime_env(resources.build_arc()?)
             .with_default_features()
             .with_analyzer_rules(semantics::analyzer_rules())
+            .with_optimizer_rules(semantics::optimizer_rules())
             .with_type_planner(Arc::new(semantics::Timestamps(zone.clone())))
             .build();
         functions::register(&mut state)?;

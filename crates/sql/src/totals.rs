@@ -194,9 +194,10 @@ impl Totals {
             (Sums::Exact(sums), DataType::Decimal128(precision, _)) => {
                 let values = sums.iter().zip(divisors).map(|(sum, n)| self.quotient(*sum, n));
                 let values = values.collect::<Option<Vec<_>>>().ok_or_else(|| self.overflow())?;
-                let values = Decimal128Array::new(values.into(), nulls);
+                let values =
+                    Decimal128Array::new(values.into(), nulls).with_data_type(self.output.clone());
                 values.validate_decimal_precision(*precision).map_err(|_| self.overflow())?;
-                Arc::new(values.with_data_type(self.output.clone()))
+                Arc::new(values)
             }
             (Sums::Exact(sums), _) => {
                 let values = sums.iter().map(|sum| i64::try_from(*sum));

@@ -2,6 +2,7 @@
 
 pub(crate) mod checked;
 pub(crate) mod patterns;
+mod spark;
 mod sum;
 mod windows;
 
@@ -11,7 +12,7 @@ use datafusion::execution::{FunctionRegistry, SessionState};
 pub(crate) fn register(state: &mut SessionState) -> Result<()> {
     datafusion_functions_json::register_all(state)?;
     // Spark's functions fill gaps. Where a name is taken, the Postgres-like meaning stays.
-    for function in datafusion_spark::all_default_scalar_functions() {
+    for function in spark::functions() {
         let aliases = function.aliases().iter().map(String::as_str);
         if aliases.chain([function.name()]).all(|name| state.udf(name).is_err()) {
             state.register_udf(function)?;

@@ -151,9 +151,9 @@ impl Distinct {
 
 impl Accumulator for Distinct {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        let values = datafusion::common::utils::normalize_float_zero(&values[0]);
+        let values = &values[0];
         for row in (0..values.len()).filter(|row| values.is_valid(*row)) {
-            self.seen.insert(ScalarValue::try_from_array(&values, row)?);
+            self.seen.insert(ScalarValue::try_from_array(values, row)?);
         }
         Ok(())
     }

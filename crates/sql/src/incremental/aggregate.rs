@@ -108,12 +108,16 @@ impl Counts {
 }
 
 impl Touched {
+    /// Without GROUP BY there is one row even for no input.
+    fn exists(&self, key: usize) -> bool {
+        self.rows[key] > 0 || self.keys.is_empty()
+    }
+
     /// Stores these columns for each key, where they differ from what is there.
     fn write(&self, mut columns: Vec<ArrayRef>, table: &mut Draft) -> Result<()> {
         columns.push(Arc::new(Int64Array::from(self.rows.clone())));
         let row = assemble(table.schema(), &[&self.keys[..], &columns].concat(), self.rows.len())?;
-        // Without GROUP BY there is one row even for no input.
-        let mut wanted: Vec<_> = self.rows.iter().map(|n| *n > 0 || self.keys.is_empty()).collect();
+        let mut wanted: Vec<_> = (0..self.rows.len()).map(|key| self.exists(key)).collect();
         let equal = Equal::new(&row.columns()[self.keys.len()..], &self.stored)?;
         let mut outdated = Vec::with_capacity(self.ids.len());
         for (at, (key, id)) in self.stored_keys.iter().zip(&self.ids).enumerate() {
@@ -225,7 +229,7 @@ impl Aggregation {
             let own: Vec<_> = own.try_collect()?;
             merged.push(fold.finish(&own, &touched.stored_keys, &mut stale)?);
         }
-        let stale = (0..).zip(stale).filter(|(at, stale)| *stale && touched.rows[*at as usize] > 0);
+        let stale = (0..).zip(stale).filter(|(at, stale)| *stale && touched.exists(*at as usize));
         let stale: Vec<u32> = stale.map(|(at, _)| at).collect();
         if !stale.is_empty() {
             self.find_extremes(tick, &touched, &stale, &mut merged)?;

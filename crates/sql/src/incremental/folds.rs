@@ -58,12 +58,15 @@ impl Function {
         Ok(match self {
             Self::Count => Fold::Count(Vec::new()),
             Self::Sum(totals) => Fold::Sum(totals.clone()),
-            Self::Extreme { call, largest } => Fold::Extreme {
-                added: call.create_groups_accumulator()?,
-                removed: call.create_groups_accumulator()?,
-                compared: call.field().data_type().clone(),
-                largest: *largest,
-            },
+            Self::Extreme { call, largest } => {
+                let compared = call.field().data_type().clone();
+                let [mut added, mut removed] =
+                    [call.create_groups_accumulator()?, call.create_groups_accumulator()?];
+                // Until it has seen a NULL, an accumulator takes every group to have a value.
+                widen(added.as_mut(), &compared, 1)?;
+                widen(removed.as_mut(), &compared, 1)?;
+                Fold::Extreme { added, removed, compared, largest: *largest }
+            }
         })
     }
 }
@@ -78,6 +81,11 @@ pub(super) enum Fold {
         compared: DataType,
         largest: bool,
     },
+}
+
+/// Makes room for this many groups, by adding a NULL.
+fn widen(extremes: &mut dyn GroupsAccumulator, values: &DataType, groups: usize) -> Result<()> {
+    Ok(extremes.update_batch(&[arrow::array::new_null_array(values, 1)], &[0], None, groups)?)
 }
 
 /// Flips a float's bits to an integer of the same order, or back, so that NaN has a place too.
@@ -163,8 +171,7 @@ impl Fold {
             }
             Self::Extreme { added, removed, compared, largest } => {
                 let best = |mut side: Box<dyn GroupsAccumulator>| -> Result<ArrayRef> {
-                    let nothing = [arrow::array::new_null_array(&compared, 1)];
-                    side.update_batch(&nothing, &[0], None, group_count)?;
+                    widen(side.as_mut(), &compared, group_count)?;
                     Ok(side.evaluate(EmitTo::All)?)
                 };
                 let (added, removed, old) = (best(added)?, best(removed)?, comparable(&stored[0])?);

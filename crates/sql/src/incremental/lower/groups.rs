@@ -16,6 +16,9 @@ use crate::incremental::folds::Function;
 use crate::incremental::node::Node;
 use crate::ties;
 
+/// Each set has a table of its own, and a cube of this many keys has 64 sets.
+const MOST_CUBE_KEYS: usize = 6;
+
 impl Lowering<'_> {
     pub(super) fn aggregate(&mut self, plan: &LogicalPlan, node: &Aggregate) -> Result<Stored> {
         let key_count = node.group_expr.len();
@@ -100,8 +103,15 @@ impl Lowering<'_> {
 
     /// One aggregate for each set, with NULL for the keys that it lacks.
     pub(super) fn grouping_sets(&mut self, node: &Aggregate) -> Result<Node> {
-        let [Expr::GroupingSet(GroupingSet::GroupingSets(sets))] = &node.group_expr[..] else {
-            bail!("there is no rule for {}", list(&node.group_expr));
+        let sets: Vec<Vec<Expr>> = match &node.group_expr[0] {
+            Expr::GroupingSet(GroupingSet::GroupingSets(sets)) => sets.clone(),
+            Expr::GroupingSet(GroupingSet::Rollup(keys)) => {
+                (0..=keys.len()).map(|n| keys[..n].to_vec()).collect()
+            }
+            Expr::GroupingSet(GroupingSet::Cube(keys)) if keys.len() <= MOST_CUBE_KEYS => {
+                keys.iter().cloned().powerset().collect()
+            }
+            other => bail!("there is no rule for {other}"),
         };
         let all_keys = grouping_set_to_exprlist(&node.group_expr)?;
         let types = types_of(node.schema.as_arrow());
@@ -114,7 +124,7 @@ impl Lowering<'_> {
             std::sync::Arc::new(datafusion::physical_expr::expressions::Literal::new(value))
         };
         let mut inputs = Vec::new();
-        for set in sets {
+        for set in &sets {
             let keys = set.iter().unique().cloned().collect_vec();
             let grouped =
                 Aggregate::try_new(node.input.clone(), keys.clone(), node.aggr_expr.clone())?;

@@ -13,9 +13,7 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{
-    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableScan, Unnest, lit,
-};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, Unnest, lit};
 use datafusion::physical_expr::expressions::{CastExpr, Column};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
@@ -27,6 +25,7 @@ use super::node::{self, Node, Operator, Projector};
 use super::source::{Origin, Source};
 use super::{Program, Rule, Step};
 use crate::model::catalog_name;
+use crate::semantics::one_zero;
 use crate::types::{schema_of, state_type};
 use crate::{Catalog, Session, ties};
 
@@ -255,12 +254,7 @@ impl Lowering<'_> {
 
     /// Keys are compared by their bits, so the two zeros of a float are made one.
     fn keys(&self, exprs: &[Expr], schema: &DFSchema) -> Result<Vec<Physical>> {
-        let key = |expr: &Expr| match expr.get_type(schema)? {
-            DataType::Float32 => self.physical(&(expr.clone() + lit(0f32)), schema),
-            DataType::Float64 => self.physical(&(expr.clone() + lit(0f64)), schema),
-            _ => self.physical(expr, schema),
-        };
-        exprs.iter().map(key).collect()
+        exprs.iter().map(|expr| self.physical(&one_zero(expr.clone(), schema), schema)).collect()
     }
 
     /// A node that has these keys among its columns, and where they are.

@@ -1,0 +1,7 @@
+//! One binary for all tests, as each links DataFusion.
+
+mod generator;
+mod models;
+mod queries;
+mod rules;
+mod world;
