@@ -14,6 +14,13 @@ const DEEPEST_NESTING: usize = 32;
 pub struct ColumnType(pub DataType);
 written_as_text!(ColumnType, "sql-type");
 
+impl ColumnType {
+    /// The SQL name of an Arrow type.
+    pub fn name_of(data_type: &DataType) -> String {
+        Self(data_type.clone()).to_string()
+    }
+}
+
 impl FromStr for ColumnType {
     type Err = String;
 
@@ -105,7 +112,7 @@ fn nullable(name: &str, data_type: DataType) -> Field {
 
 impl fmt::Display for ColumnType {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let of = |field: &Field| Self(field.data_type().clone()).to_string();
+        let of = |field: &Field| Self::name_of(field.data_type());
         f.write_str(&match &self.0 {
             DataType::Boolean => "boolean".into(),
             DataType::Int32 => "int".into(),

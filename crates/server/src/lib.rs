@@ -1,1 +1,18 @@
+//! The ports of a running project.
+//!
+//! [`Ports::bind`] claims them before the engine starts, so that a busy port stops the process
+//! before it has touched the lake. Nothing here knows how a tick works.
 
+mod access;
+mod encode;
+mod http;
+mod listener;
+mod ports;
+mod process;
+mod queries;
+
+pub use access::{TOKEN_VARIABLE, stored_token};
+pub use encode::{CellText, Layout, RowEncoder};
+pub use http::{ARROW_STREAM, SNAPSHOT_HEADER};
+pub use ports::{Ports, Served, Serving};
+pub use process::RunningProcess;

@@ -1,0 +1,75 @@
+//! Served queries, within limits on their number and their time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use lakefeed_engine::{Answer, Command, Engine, Query, Report};
+use lakefeed_project::Period;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+/// Further queries wait their turn, within their time limit.
+const RUNNING_AT_ONCE: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the query ran for longer than `query_timeout`, which is {0}")]
+pub(crate) struct TimedOut(Period);
+
+#[derive(Clone)]
+pub(crate) struct Queries {
+    engine: Engine,
+    turns: Arc<Semaphore>,
+    timeout: Duration,
+}
+
+impl Queries {
+    pub fn new(engine: Engine) -> Self {
+        let turns = Arc::new(Semaphore::new(RUNNING_AT_ONCE));
+        Self { engine, turns, timeout: Duration::from_secs(u32::MAX.into()) }
+    }
+
+    pub fn with_timeout(&self, timeout: Option<Duration>) -> Self {
+        Self { timeout: timeout.unwrap_or(self.timeout), ..self.clone() }
+    }
+
+    /// The command goes on to its end even if nobody waits for it any more.
+    pub async fn execute(&self, command: Command) -> Report {
+        let engine = self.engine.clone();
+        let task = tokio::spawn(async move { engine.execute(command).await });
+        task.await.unwrap_or_else(|error| anyhow::Error::from(error).into())
+    }
+
+    /// Dropping the future or the answer ends the query.
+    pub async fn run(&self, query: Query) -> Result<Answer> {
+        let Self { engine, turns, timeout } = self.clone();
+        let deadline = Instant::now() + timeout;
+        let (head_sender, head) = oneshot::channel();
+        let (batch_sender, batches) = mpsc::channel(2);
+        let work = async move {
+            let _turn = turns.acquire().await?;
+            let mut answer = engine.query(query).await?;
+            head_sender.send((answer.snapshot, answer.schema.clone())).ok();
+            while let Some(batch) = answer.batches.next().await {
+                batch_sender.send(batch?).await.ok();
+            }
+            anyhow::Ok(())
+        };
+        // A task of its own meets the deadline even while a slow client reads nothing.
+        let task = AbortOnDropHandle::new(tokio::spawn(timeout_at(deadline, work)));
+        let ended = async move {
+            task.await.context("the query was lost")?.map_err(|_| TimedOut(Period(timeout)))?
+        };
+        let Ok((snapshot, schema)) = head.await else {
+            ended.await?;
+            anyhow::bail!("the query ended without an answer");
+        };
+        let batches = futures::stream::unfold(batches, |mut batches| async move {
+            batches.recv().await.map(|batch| (Ok(batch), batches))
+        });
+        let failure = futures::stream::once(ended).filter_map(|end| async { end.err().map(Err) });
+        Ok(Answer { snapshot, schema, batches: batches.chain(failure).boxed() })
+    }
+}
