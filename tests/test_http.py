@@ -157,6 +157,13 @@ ROUTES = [
     ("POST", "/v1/ingest/events", ["for-reading"]),
     ("POST", "/v1/sql", ["for-posting"]),
     ("POST", "/v1/command", ["for-posting", "for-reading"]),
+    ("GET", "/v1/changes/ods.salaries", ["for-posting", "for-reading"]),
+    ("GET", "/v1/openapi.yaml", []),
+    ("GET", "/iceberg/v1/config", ["for-posting"]),
+    ("GET", "/iceberg/v1/namespaces", ["for-posting"]),
+    ("GET", "/iceberg/v1/namespaces/ods", ["for-posting"]),
+    ("GET", "/iceberg/v1/namespaces/ods/tables", ["for-posting"]),
+    ("GET", "/iceberg/v1/namespaces/ods/tables/salaries", ["for-posting"]),
     ("GET", "/metrics", ["for-posting", "for-reading"]),
 ]
 

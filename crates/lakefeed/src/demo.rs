@@ -32,6 +32,7 @@ pub async fn run(demo: Demo, directory: &Path) -> Result<Report> {
     }
     let mut project = Project::load(&folder, None)?;
     project.settings.listen.http = format!("127.0.0.1:{}", demo.port);
+    project.settings.listen.postgres = (demo.port == 0).then(|| "127.0.0.1:0".into());
     let root = project.root.clone();
     let running = run::start(project, Run::default()).await?;
 

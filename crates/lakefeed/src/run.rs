@@ -28,11 +28,15 @@ pub async fn start(project: Project, run: Run) -> Result<Running> {
     let sources = Sources::of(&project)?;
     let ports = Ports::bind(&project, !once).await?;
     let http_url = ports.http_url();
+    let postgres_address = ports.postgres_address();
     let engine = Engine::start(Setup::new(project, sources.all), run).await?;
     let serving =
         ports.serve(Served { engine: engine.clone(), http_sources: sources.http.clone() });
     if let Some(url) = &http_url {
         tracing::info!("listening on {url}");
+    }
+    if let Some(address) = postgres_address {
+        tracing::info!("listening on postgres://{address}");
     }
     Ok(Running { http_url, http_sources: sources.http, engine, serving, once, stop_asked })
 }

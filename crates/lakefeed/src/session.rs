@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use lakefeed_engine::{Command, Engine, Invalid, Outcome, Query, Setup};
-use lakefeed_server::{RunningProcess, TOKEN_VARIABLE, stored_token};
+use lakefeed_server::{RunningProcess, TOKEN_VARIABLE, is_query, stored_token};
 use tokio::runtime::Runtime;
 
 use crate::cli::Options;
@@ -75,12 +75,4 @@ impl<'a> Session<'a> {
         let sources = Sources::of(&project)?;
         Ok(Setup::new(project, sources.all))
     }
-}
-
-/// Only decides whether rows are streamed, so a query that it misses still runs.
-fn is_query(sql: &str) -> bool {
-    let code = sql.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with("--"));
-    let words = code.unwrap_or_default().trim_start_matches(['(', ' ']);
-    let first = words.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
-    ["select", "with", "from", "values"].contains(&first.to_lowercase().as_str())
 }

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 
 use anyhow::Result;
 use lakefeed_engine::Outcome;
-use lakefeed_server::CellText;
+use lakefeed_server::{CellText, split_statements};
 use rustyline::completion::Completer;
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
@@ -21,7 +21,7 @@ pub fn run(session: &Session, at: Option<&str>) -> Result<Outcome> {
     if std::io::stdin().is_terminal() {
         return converse(session, at);
     }
-    let script = std::io::read_to_string(std::io::stdin())? + "\n;";
+    let script = std::io::read_to_string(std::io::stdin())?;
     let (statements, unfinished) = split_statements(&script);
     for statement in statements.into_iter().chain(unfinished) {
         match session.statement(statement, at)? {
@@ -68,31 +68,6 @@ fn converse(session: &Session, at: Option<&str>) -> Result<Outcome> {
         }
         pending.clear();
     }
-}
-
-/// The statements that a `;` outside quotes and comments ends, and an unfinished one after them.
-fn split_statements(text: &str) -> (Vec<&str>, Option<&str>) {
-    const ENCLOSURES: [(&str, &str); 4] = [("'", "'"), ("\"", "\""), ("--", "\n"), ("/*", "*/")];
-    let mut statements = Vec::new();
-    let (mut start, mut position) = (None, 0);
-    while let Some(character) = text[position..].chars().next() {
-        let rest = &text[position..];
-        let enclosure = ENCLOSURES.iter().find(|(open, _)| rest.starts_with(open));
-        let is_comment = enclosure.is_some_and(|(open, close)| open != close);
-        if character == ';' {
-            statements.extend(start.take().map(|start| &text[start..position]));
-        } else if !is_comment && !character.is_whitespace() {
-            start.get_or_insert(position);
-        }
-        position += match enclosure {
-            None => character.len_utf8(),
-            Some((open, close)) => match rest[open.len()..].find(close) {
-                Some(length) => open.len() + length + close.len(),
-                None => return (statements, Some(&text[start.unwrap_or(position)..])),
-            },
-        };
-    }
-    (statements, start.map(|start| &text[start..]))
 }
 
 /// Keywords and the names of tables and columns, for completion.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use lakefeed_databases::{mysql, postgres};
 use lakefeed_engine::Invalid;
+use lakefeed_kafka::KafkaSource;
 use lakefeed_project::{Project, SETTINGS_FILE, SourceSettings};
 use lakefeed_sources::{FilesSource, HttpSource, Source};
 
@@ -45,7 +46,7 @@ impl Sources {
             }
             SourceSettings::Mysql(database) => Arc::new(mysql(name, database, spool)),
             SourceSettings::Postgres(database) => Arc::new(postgres(name, database, spool)),
-            other => anyhow::bail!("this build has no source of type {}", other.kind()),
+            SourceSettings::Kafka(_) => Arc::new(KafkaSource::new(name, project)?),
         })
     }
 }

@@ -84,12 +84,17 @@ impl Default for Upkeep {
 #[serde(default)]
 pub struct Listen {
     pub http: String,
-    pub postgres: String,
+    /// By default 127.0.0.1:7471, if that is free.
+    pub postgres: Option<String>,
+}
+
+impl Listen {
+    pub const DEFAULT_POSTGRES: &str = "127.0.0.1:7471";
 }
 
 impl Default for Listen {
     fn default() -> Self {
-        Self { http: "127.0.0.1:7470".into(), postgres: "127.0.0.1:7471".into() }
+        Self { http: "127.0.0.1:7470".into(), postgres: None }
     }
 }
 

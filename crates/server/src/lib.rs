@@ -8,11 +8,14 @@ mod encode;
 mod http;
 mod listener;
 mod ports;
+mod postgres;
 mod process;
 mod queries;
+mod sql_text;
 
 pub use access::{TOKEN_VARIABLE, stored_token};
 pub use encode::{CellText, Layout, RowEncoder};
 pub use http::{ARROW_STREAM, SNAPSHOT_HEADER};
 pub use ports::{Ports, Served, Serving};
 pub use process::RunningProcess;
+pub use sql_text::{is_query, split_statements};

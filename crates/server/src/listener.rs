@@ -53,6 +53,10 @@ impl HttpListener {
         Self { tcp, tls, handshakes: JoinSet::new() }
     }
 
+    pub fn tls(&self) -> Option<TlsAcceptor> {
+        self.tls.clone()
+    }
+
     pub fn url(&self) -> io::Result<String> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         Ok(format!("{scheme}://{}", self.tcp.local_addr()?))

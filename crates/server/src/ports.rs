@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lakefeed_engine::Engine;
-use lakefeed_project::Project;
+use lakefeed_project::{Listen, Project};
 use lakefeed_sources::HttpSource;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -15,6 +15,7 @@ use crate::RunningProcess;
 use crate::access::{Tokens, random_token};
 use crate::http::{self, Api};
 use crate::listener::{HttpListener, tls_acceptor};
+use crate::postgres;
 use crate::queries::Queries;
 
 /// How long open requests get to finish at a stop.
@@ -30,6 +31,7 @@ pub struct Ports {
 
 struct Port {
     listener: HttpListener,
+    postgres: Option<TcpListener>,
     tokens: Arc<Tokens>,
     query_timeout: Option<Duration>,
 }
@@ -59,7 +61,12 @@ impl Ports {
         };
         Ok(Self {
             announcement: process.announce(&project.root, project.env.as_deref()).await?,
-            control: Port { listener, tokens: Arc::new(Tokens::only(token)), query_timeout: None },
+            control: Port {
+                listener,
+                postgres: None,
+                tokens: Arc::new(Tokens::only(token)),
+                query_timeout: None,
+            },
             public: if public { Some(Port::public(project).await?) } else { None },
         })
     }
@@ -68,18 +75,27 @@ impl Ports {
         self.public.as_ref()?.listener.url().ok()
     }
 
+    pub fn postgres_address(&self) -> Option<std::net::SocketAddr> {
+        self.public.as_ref()?.postgres.as_ref()?.local_addr().ok()
+    }
+
     pub fn serve(self, served: Served) -> Serving {
         let served = Arc::new(served);
         let queries = Queries::new(served.engine.clone());
         let closing = CancellationToken::new();
         let mut tasks = JoinSet::new();
-        for Port { listener, tokens, query_timeout } in
-            self.public.into_iter().chain([self.control])
-        {
-            let queries = queries.with_timeout(query_timeout);
-            let router = http::router(Api { served: served.clone(), tokens, queries });
-            let serving = axum::serve(listener, router)
-                .with_graceful_shutdown(closing.clone().cancelled_owned());
+        for port in self.public.into_iter().chain([self.control]) {
+            let Port { listener, postgres, tokens, query_timeout } = port;
+            let (queries, closing) = (queries.with_timeout(query_timeout), closing.clone());
+            if let Some(tcp) = postgres {
+                let serving = postgres::serve(tcp, listener.tls(), tokens.clone(), queries.clone());
+                let closing = closing.clone();
+                tasks
+                    .spawn(async move { closing.run_until_cancelled(serving).await.unwrap_or(()) });
+            }
+            let closed = closing.clone().cancelled_owned();
+            let router = http::router(Api { served: served.clone(), tokens, queries, closing });
+            let serving = axum::serve(listener, router).with_graceful_shutdown(closed);
             tasks.spawn(async move { drop(serving.await) });
         }
         Serving { _announcement: self.announcement, closing, tasks }
@@ -92,6 +108,13 @@ impl Port {
         let tls = settings.tls.as_ref().map(|tls| tls_acceptor(project, tls)).transpose()?;
         Ok(Self {
             listener: HttpListener::new(bind("http", &settings.listen.http).await?, tls),
+            postgres: match &settings.listen.postgres {
+                Some(address) => Some(bind("postgres", address).await?),
+                // Nobody asked for this port, so a second project on the machine still starts.
+                None => (bind("postgres", Listen::DEFAULT_POSTGRES).await)
+                    .inspect_err(|error| tracing::warn!("no Postgres port: {error:#}"))
+                    .ok(),
+            },
             tokens: Arc::new(Tokens::of(project)?),
             query_timeout: Some(settings.query_timeout.0),
         })

@@ -42,15 +42,23 @@ impl Queries {
         task.await.unwrap_or_else(|error| anyhow::Error::from(error).into())
     }
 
-    /// Dropping the future or the answer ends the query.
     pub async fn run(&self, query: Query) -> Result<Answer> {
+        self.run_with(|engine| async move { engine.query(query).await }).await
+    }
+
+    /// Dropping the future or the answer ends the query.
+    pub async fn run_with<F>(&self, start: impl FnOnce(Engine) -> F) -> Result<Answer>
+    where
+        F: Future<Output = Result<Answer>> + Send + 'static,
+    {
         let Self { engine, turns, timeout } = self.clone();
         let deadline = Instant::now() + timeout;
         let (head_sender, head) = oneshot::channel();
         let (batch_sender, batches) = mpsc::channel(2);
+        let starting = start(engine);
         let work = async move {
             let _turn = turns.acquire().await?;
-            let mut answer = engine.query(query).await?;
+            let mut answer = starting.await?;
             head_sender.send((answer.snapshot, answer.schema.clone())).ok();
             while let Some(batch) = answer.batches.next().await {
                 batch_sender.send(batch?).await.ok();

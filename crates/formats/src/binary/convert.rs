@@ -21,8 +21,12 @@ impl Conversions {
     pub fn new(options: &DecodeOptions) -> Self {
         let DecodeOptions { decoding, timezone, .. } = options;
         let date_format = decoding.date_format.clone();
-        let style =
-            Style { format: Format::Csv, timezone: *timezone, date_format, decimal_comma: false };
+        let style = Style {
+            format: Format::Csv,
+            timezone: *timezone,
+            date_format,
+            decimal_comma: Some(false),
+        };
         let epochs = decoding.epochs.iter().map(|(name, unit)| (normalize_name(name), *unit));
         Self { style, epochs: epochs.collect() }
     }

@@ -112,6 +112,18 @@ fn document_path(table: &str, version: u64) -> String {
     format!("{}/metadata/v{version}.metadata.json", table_folder(table))
 }
 
+impl crate::Table {
+    /// The URL and content of the newest metadata that other engines find, if there is any.
+    pub fn published_metadata(&self) -> Result<Option<(String, serde_json::Value)>> {
+        let (location, folder) = (self.lake().location(), self.folder());
+        let Some(hint) = location.try_get(&format!("{folder}/metadata/version-hint.text"))? else {
+            return Ok(None);
+        };
+        let path = format!("{folder}/metadata/v{}.metadata.json", str::from_utf8(&hint)?);
+        Ok(Some((location.url_of(&path), serde_json::from_slice(&location.get(&path)?)?)))
+    }
+}
+
 /// Hides a dropped table from other engines.
 pub(crate) fn withdraw(lake: &Lake, table: &str) -> Result<()> {
     let objects = lake.location().list(&format!("{}/metadata", table_folder(table)))?;

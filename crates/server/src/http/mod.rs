@@ -1,6 +1,8 @@
 //! The HTTP routes. A handler that takes a [`Caller`] or an [`Owner`] needs a token.
 
 mod caller;
+mod changes;
+mod iceberg;
 mod ingest;
 mod metrics;
 mod refusal;
@@ -13,6 +15,7 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use lakefeed_engine::{Command, Report};
+use tokio_util::sync::CancellationToken;
 
 pub use sql::{ARROW_STREAM, SNAPSHOT_HEADER};
 
@@ -27,6 +30,7 @@ pub(crate) struct Api {
     pub served: Arc<Served>,
     pub tokens: Arc<Tokens>,
     pub queries: Queries,
+    pub closing: CancellationToken,
 }
 
 type Shared = State<Arc<Api>>;
@@ -38,8 +42,18 @@ pub(crate) fn router(api: Api) -> Router {
         .route("/v1/ingest/{source}", post(ingest::ingest))
         .route("/v1/sql", post(sql::sql))
         .route("/v1/command", post(command))
+        .route("/v1/changes/{table}", get(changes::changes))
+        .route("/v1/openapi.yaml", get(async |_: Caller| include_str!("openapi.yaml")))
+        .nest("/iceberg", iceberg::router())
         .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route"))
         .with_state(Arc::new(api))
+}
+
+/// Runs a call to the lake, which blocks.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 async fn health(State(api): Shared) -> (StatusCode, &'static str) {

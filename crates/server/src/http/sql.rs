@@ -1,4 +1,5 @@
 use anyhow::Result;
+use arrow::datatypes::{FieldRef, Schema};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header;
@@ -67,6 +68,11 @@ pub(super) async fn sql(
     Ok((headers, Body::from_stream(stream::iter([Ok(first)]).chain(later))).into_response())
 }
 
+pub(super) fn describe_columns(schema: &Schema) -> Value {
+    let describe = |field: &FieldRef| json!({"name": field.name(), "type": ColumnType::name_of(field.data_type())});
+    schema.fields().iter().map(describe).collect()
+}
+
 struct Reply {
     answer: Answer,
     encoder: RowEncoder,
@@ -78,9 +84,7 @@ impl Reply {
     fn start(layout: Layout, answer: Answer) -> Result<Self> {
         let (mut pending, mut ending) = (Vec::new(), &b""[..]);
         if layout == Layout::JsonArrays {
-            let columns = Value::from_iter(answer.schema.fields().iter().map(|field| {
-                json!({"name": field.name(), "type": ColumnType::name_of(field.data_type())})
-            }));
+            let columns = describe_columns(&answer.schema);
             let snapshot = answer.snapshot;
             pending = format!(r#"{{"snapshot":{snapshot},"columns":{columns},"rows":"#).into();
             ending = b"}\n";

@@ -1,0 +1,142 @@
+//! A session's transaction and settings.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use lakefeed_engine::{Answer, Query};
+use pgwire::messages::response::TransactionStatus;
+
+use super::catalog;
+use super::failure::failure;
+use super::parameters::{Parameter, with_casts};
+use super::statement::Statement;
+use crate::access::Rights;
+use crate::queries::Queries;
+
+/// The settings that every client is told at the start. `SET` does not change them.
+pub(super) const REPORTED: [(&str, &str); 8] = [
+    ("server_version", "15.0"),
+    ("server_encoding", "UTF8"),
+    ("client_encoding", "UTF8"),
+    ("DateStyle", "ISO, MDY"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("integer_datetimes", "on"),
+    ("standard_conforming_strings", "on"),
+];
+
+const FIXED: [(&str, &str); 6] = [
+    ("server_version_num", "150000"),
+    ("search_path", "public"),
+    ("transaction_isolation", "repeatable read"),
+    ("transaction_read_only", "on"),
+    ("max_identifier_length", "63"),
+    ("max_index_keys", "32"),
+];
+
+pub(super) fn settings() -> impl Iterator<Item = (&'static str, &'static str)> {
+    REPORTED.into_iter().chain(FIXED)
+}
+
+pub(super) fn setting(name: &str) -> Result<&'static str> {
+    let found = settings().find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found
+        .map(|(_, value)| value)
+        .ok_or_else(|| failure("42704", format!("there is no setting `{name}`")))
+}
+
+pub(super) struct State {
+    queries: Queries,
+    rights: Arc<Rights>,
+    transaction: Option<Transaction>,
+}
+
+#[derive(Default)]
+struct Transaction {
+    /// Set by the first query.
+    snapshot: Option<u64>,
+    failed: bool,
+}
+
+impl State {
+    pub fn new(queries: Queries, rights: Arc<Rights>) -> Self {
+        Self { queries, rights, transaction: None }
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_some()
+    }
+
+    pub fn status(&self) -> TransactionStatus {
+        match &self.transaction {
+            None => TransactionStatus::Idle,
+            Some(Transaction { failed: false, .. }) => TransactionStatus::Transaction,
+            Some(_) => TransactionStatus::Error,
+        }
+    }
+
+    pub fn fail(&mut self) {
+        if let Some(transaction) = &mut self.transaction {
+            transaction.failed = true;
+        }
+    }
+
+    /// Starts a statement that gives rows; any other is left to [`Self::apply`].
+    pub async fn answer(
+        &mut self,
+        statement: &Statement,
+        parameters: &[Parameter],
+    ) -> Result<Option<Answer>> {
+        let recovers = matches!(statement, Statement::End(_) | Statement::RollbackToSavepoint);
+        if self.status() == TransactionStatus::Error && !recovers {
+            return Err(failure("25P02", "the transaction has failed; end it with ROLLBACK"));
+        }
+        let sql = match statement {
+            Statement::Query(sql) => with_casts(sql, parameters),
+            Statement::Show(name) => {
+                let value: ArrayRef = Arc::new(StringArray::from(vec![setting(name)?]));
+                let row = RecordBatch::try_from_iter([(name, value)])?;
+                let (schema, batches) = (row.schema(), Box::pin(futures::stream::iter([Ok(row)])));
+                return Ok(Some(Answer { snapshot: 0, schema, batches }));
+            }
+            _ => return Ok(None),
+        };
+        let query = Query {
+            sql,
+            params: parameters.iter().map(|parameter| parameter.value.clone()).collect(),
+            at: self.transaction.as_ref().and_then(|open| Some(open.snapshot?.to_string())),
+            readable: self.rights.readable(),
+        };
+        if catalog::is_about_catalog(&query.sql) {
+            return self.queries.run_with(|engine| catalog::query(engine, query)).await.map(Some);
+        }
+        let answer = self.queries.run(query).await?;
+        if let Some(transaction) = &mut self.transaction {
+            transaction.snapshot = Some(answer.snapshot);
+        }
+        Ok(Some(answer))
+    }
+
+    /// Carries out a statement that gives no rows, and returns its tag.
+    pub fn apply(&mut self, statement: &Statement) -> Option<&'static str> {
+        Some(match statement {
+            Statement::Begin => {
+                self.transaction.get_or_insert_default();
+                "BEGIN"
+            }
+            Statement::End(tag) => match self.transaction.take() {
+                Some(Transaction { failed: true, .. }) => "ROLLBACK",
+                _ => tag,
+            },
+            Statement::RollbackToSavepoint => {
+                self.transaction.iter_mut().for_each(|transaction| transaction.failed = false);
+                "ROLLBACK"
+            }
+            Statement::Savepoint(tag) => tag,
+            Statement::Set => "SET",
+            Statement::Deallocate(_) => "DEALLOCATE",
+            Statement::Empty | Statement::Show(_) | Statement::Query(_) => return None,
+        })
+    }
+}

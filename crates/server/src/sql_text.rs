@@ -1,0 +1,66 @@
+//! Finding one's way in SQL text without parsing it.
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Piece {
+    Code,
+    Quoted,
+    Comment,
+    /// A quote or comment that the text ends in.
+    Unclosed,
+}
+
+/// Cuts text into whole quotes, whole comments, words, and single other characters.
+pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = (Piece, &str)> {
+    const ENCLOSURES: [(&str, &str, Piece); 5] = [
+        ("'", "'", Piece::Quoted),
+        ("\"", "\"", Piece::Quoted),
+        ("$$", "$$", Piece::Quoted),
+        ("--", "\n", Piece::Comment),
+        ("/*", "*/", Piece::Comment),
+    ];
+    std::iter::from_fn(move || {
+        let first = text.chars().next()?;
+        let in_word = |c: char| c.is_alphanumeric() || c == '_' || c == '$';
+        let (piece, length) = match ENCLOSURES.iter().find(|(open, ..)| text.starts_with(open)) {
+            Some((open, close, piece)) => match text[open.len()..].find(close) {
+                Some(inside) => (*piece, open.len() + inside + close.len()),
+                None if *close == "\n" => (Piece::Comment, text.len()),
+                None => (Piece::Unclosed, text.len()),
+            },
+            None if in_word(first) => {
+                (Piece::Code, text.find(|c| !in_word(c)).unwrap_or(text.len()))
+            }
+            None => (Piece::Code, first.len_utf8()),
+        };
+        let (head, rest) = text.split_at(length);
+        text = rest;
+        Some((piece, head))
+    })
+}
+
+/// The pieces that carry meaning.
+pub(crate) fn tokens(text: &str) -> impl Iterator<Item = &str> {
+    pieces(text)
+        .filter(|(piece, text)| *piece != Piece::Comment && !text.trim().is_empty())
+        .map(|(_, text)| text)
+}
+
+/// The statements that a `;` ends, and an unfinished one after them.
+pub fn split_statements(text: &str) -> (Vec<&str>, Option<&str>) {
+    let (mut statements, mut start, mut position) = (Vec::new(), None, 0);
+    for (piece, part) in pieces(text) {
+        if part == ";" {
+            statements.extend(start.take().map(|start| &text[start..position]));
+        } else if piece != Piece::Comment && !part.trim().is_empty() {
+            start.get_or_insert(position);
+        }
+        position += part.len();
+    }
+    (statements, start.map(|start| &text[start..]))
+}
+
+/// Whether the statement begins as a query does.
+pub fn is_query(sql: &str) -> bool {
+    let first = tokens(sql).find(|token| *token != "(").unwrap_or_default();
+    ["select", "with", "from", "values"].iter().any(|word| word.eq_ignore_ascii_case(first))
+}
