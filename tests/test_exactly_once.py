@@ -62,7 +62,7 @@ def test_a_second_writer_is_refused_and_the_first_goes_on(project):
     first.post("clicks", [{"n": 1}])
 
     # With a port of its own, only the lake can refuse it.
-    project.settings(listen={"http": f"127.0.0.1:{free_port()}"})
+    project.settings(listen={"http": f"127.0.0.1:{free_port()}", "postgres": "127.0.0.1:0"})
     refusal = project.run("run", status=1, timeout=60)
     assert "another" in refusal.stderr.lower() or "already" in refusal.stderr.lower()
 

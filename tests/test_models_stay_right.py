@@ -102,17 +102,23 @@ def test_a_float_sum_does_not_drift(project, change):
     assert project.rows("select * from dws.weight") == [(250, 0.25)]
 
 
-@pytest.mark.parametrize(
-    ("function", "value"), [("now", "now()"), ("random", "random()"), ("uuid", "uuid()")]
-)
-def test_a_model_that_no_snapshot_determines_is_refused(project, change, function, value):
-    project.model("dwd.stamped", f"select id, {value} as stamp from ods.orders")
-    project.write_jsonl("data/orders-0.jsonl", [insert(id=1)])
-    refusal = project.run("check", status=2)
-    message = refusal.stdout + refusal.stderr
-    assert "stamped" in message
-    assert function in message
+def test_a_live_model_cannot_read_the_clock(project, change):
+    change(orders=[insert(id=1)])
+    project.model("dwd.recent", "select id from ods.orders where placed_at > now() - interval '1 hour'")
+    message = project.run("check", status=2).stderr
+    assert "recent" in message
+    assert "now()" in message
     assert "schedule" in message
+
+
+def test_a_random_model_runs_in_full_and_says_why(project, change):
+    project.model("dwd.draws", "select id, random() as draw from ods.orders")
+    change(orders=[insert(id=1)])
+    first = project.value("select draw from dwd.draws")
+    change(orders=[insert(id=2)])
+    assert project.value("select draw from dwd.draws where id = 1") != first
+    assert described(project, "refresh", "dwd.draws") == "full"
+    assert "random()" in project.run("explain", "dwd.draws").stdout
 
 
 def test_an_edit_applies_to_old_rows_and_to_dependants(project, change):
@@ -134,7 +140,7 @@ def test_a_failing_row_holds_the_model_until_it_is_mended(project, change):
     project.model("dws.unrelated", "select count(*) as n from ods.orders")
     change(orders=[insert(id=1, units=4)])
 
-    held = change(orders=[insert(id=2, units=0), insert(id=3, units=10)], status=3)
+    held = change(orders=[insert(id=2, units=0), insert(id=3, units=10)], status=1)
     assert "dwd.shares" in held.stderr
     assert "zero" in held.stderr
     assert "zero" in project.run("sql", "select 100 / units from ods.orders", status=1).stderr

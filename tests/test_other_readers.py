@@ -111,7 +111,7 @@ def test_nested_values(project):
     use_source(project)
     load(project, 1, [order(id, "Oslo") for id in range(8)])
     load(project, 2, [order(2, None), order(3, "Lima")])
-    assert project.rows("select buyer.address.city, items[2].sku from ods.sales where id = 3") == [
+    assert project.rows("select buyer.address.city, items[2]['sku'] from ods.sales where id = 3") == [
         ("Lima", "s1")
     ]
     assert assert_readers_agree(project, "ods.sales") == 8
@@ -123,9 +123,9 @@ def test_nested_values(project):
     )
     assert assert_readers_agree(project, "ods.sales") == 9
 
-    # ClickHouse has no NULL list or struct.
+    # ClickHouse has no NULL list or struct, and PyIceberg turns a NULL list of structs into an empty one.
     load(project, 4, [{"id": 3}])
-    assert assert_readers_agree(project, "ods.sales", readers=["duckdb", "pyiceberg"]) == 9
+    assert assert_readers_agree(project, "ods.sales", readers=["duckdb"]) == 9
 
 
 def test_file_statistics_never_hide_a_match(project):

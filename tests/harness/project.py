@@ -31,7 +31,8 @@ class Project:
         self.path = path
         self.env = {**os.environ, "LAKEFEED_TOKEN": "token-for-tests-only"}
         self.processes: list[Process] = []
-        self._settings: dict[str, Any] = {"name": "test", "listen": {"http": f"127.0.0.1:{free_port()}"}}
+        listen = {"http": f"127.0.0.1:{free_port()}", "postgres": "127.0.0.1:0"}
+        self._settings: dict[str, Any] = {"name": "test", "listen": listen}
 
     def __enter__(self) -> Self:
         return self
