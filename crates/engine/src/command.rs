@@ -1,4 +1,4 @@
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 /// What a person asks of a project. It is the same value on the command line and on its way to
@@ -34,12 +34,114 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Show what the edited model files would build and rebuild
+    Plan,
+    /// Take the edited model files, and rebuild what they change
+    Apply,
+    /// Run tests/*.yaml
+    Test,
+    /// Run a model in full. Its dependants follow
+    Rebuild {
+        model: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Run a model's intervals again. Its dependants follow
+    Backfill {
+        model: String,
+        /// A date or a time in the project's time zone
+        #[arg(long)]
+        from: String,
+        /// The end, which is not included
+        #[arg(long)]
+        to: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Read a source table again from the beginning. Its dependants follow
+    Resync {
+        table: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Let through what holds a table, this once
+    Accept {
+        table: String,
+        /// Who decided, for the snapshot's record
+        #[arg(long, env = "USER", default_value = "unknown")]
+        by: String,
+    },
+    /// List, replay or discard the records that were rejected
+    DeadLetters {
+        action: LetterAction,
+        /// By default every source
+        source: Option<String>,
+    },
+    /// Check the files' checksums, and each model against a fresh run of its query
+    Verify {
+        /// By default every table
+        tables: Vec<String>,
+        /// Compare source tables with their database instead
+        #[arg(long)]
+        source: bool,
+        /// Resync the tables that differ from their database
+        #[arg(long, requires = "source")]
+        repair: bool,
+    },
+    /// Give a snapshot a name, which also keeps it
+    Tag {
+        name: String,
+        /// A snapshot number, a time or a tag. By default the newest snapshot
+        when: Option<String>,
+        /// Remove the name
+        #[arg(long, conflicts_with = "when")]
+        delete: bool,
+    },
+    /// Show the rows that were added, removed and changed between two snapshots
+    Diff {
+        table: String,
+        /// A snapshot number, a time or a tag
+        from: String,
+        /// By default the newest snapshot
+        to: Option<String>,
+    },
+    /// Put every model back, data and definition, and pause
+    Rollback {
+        /// A snapshot number, a time or a tag
+        when: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Stop the models. Sources go on
+    Pause,
+    /// Let the models catch up and go on
+    Resume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum LetterAction {
+    /// Show each with its place and reason
+    List,
+    /// Read them again under today's settings
+    Replay,
+    /// Remove them
+    Discard,
 }
 
 impl Command {
     /// The command as it is sent again once the person has agreed.
     pub fn confirmed(mut self) -> Self {
-        if let Self::Drop { yes, .. } = &mut self {
+        if let Self::Drop { yes, .. }
+        | Self::Rebuild { yes, .. }
+        | Self::Backfill { yes, .. }
+        | Self::Resync { yes, .. }
+        | Self::Rollback { yes, .. } = &mut self
+        {
             *yes = true;
         }
         self
@@ -51,15 +153,27 @@ impl Command {
         self.writes() || matches!(self, Self::Status | Self::Sql { .. })
     }
 
+    pub fn writes(&self) -> bool {
+        match self {
+            Self::Check
+            | Self::Status
+            | Self::Log { .. }
+            | Self::Explain { .. }
+            | Self::Plan
+            | Self::Test
+            | Self::Sql { .. }
+            | Self::Diff { .. } => false,
+            Self::DeadLetters { action, .. } => *action != LetterAction::List,
+            Self::Verify { source, .. } => *source,
+            _ => true,
+        }
+    }
+
     pub(crate) fn works_without_lake(&self) -> bool {
-        matches!(self, Self::Check | Self::Explain { .. })
+        matches!(self, Self::Check | Self::Explain { .. } | Self::Plan | Self::Test)
     }
 
     pub(crate) fn creates_lake(&self) -> bool {
-        false
-    }
-
-    pub fn writes(&self) -> bool {
-        matches!(self, Self::Flush | Self::Adopt | Self::Drop { .. })
+        matches!(self, Self::Apply | Self::Sql { .. })
     }
 }

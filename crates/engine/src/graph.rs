@@ -23,8 +23,6 @@ pub(crate) struct Graph {
 #[derive(Clone)]
 pub(crate) struct Node {
     pub model: Arc<Model>,
-    /// The tables and views that the query names.
-    pub names: BTreeSet<String>,
     /// The stored tables that the query and its checks read, through any views.
     pub inputs: BTreeSet<String>,
     /// The views on the way to those.
@@ -35,7 +33,6 @@ pub(crate) struct Node {
 struct Use {
     name: String,
     line: Option<usize>,
-    in_query: bool,
 }
 
 impl Graph {
@@ -140,9 +137,7 @@ fn link(
 }
 
 fn node(model: &Arc<Model>, uses: &[Use], linked: &BTreeMap<String, Node>) -> Node {
-    let names = uses.iter().filter(|used| used.in_query).map(|used| used.name.clone()).collect();
-    let mut node =
-        Node { model: model.clone(), names, inputs: BTreeSet::new(), views: BTreeMap::new() };
+    let mut node = Node { model: model.clone(), inputs: BTreeSet::new(), views: BTreeMap::new() };
     for used in uses {
         match linked.get(&used.name).filter(|other| other.model.header.view) {
             Some(view) => {
@@ -193,27 +188,19 @@ fn resolve(
         lakefeed_sql::references(&model.sql).map_err(|error| located(model, &error))?;
     let mut uses: Vec<Use> = references
         .into_iter()
-        .map(|used| Use {
-            line: Some(file_line(model, used.line as usize)),
-            name: used.name,
-            in_query: true,
-        })
+        .map(|used| Use { line: Some(file_line(model, used.line as usize)), name: used.name })
         .collect();
     for check in &model.header.checks {
         let names = checked_against(&check.rule)
             .map_err(|error| fault(None, format!("{}: {}", check.name, error.message)))?;
         let others = names.into_iter().filter(|name| *name != model.name);
-        uses.extend(others.map(|name| Use { name, line: None, in_query: false }));
+        uses.extend(others.map(|name| Use { name, line: None }));
     }
     for condition in &model.header.wait_for {
         let references = lakefeed_sql::references(&wait_query(condition));
         let references =
             references.map_err(|error| fault(None, format!("wait_for: {}", error.message)))?;
-        uses.extend(references.into_iter().map(|used| Use {
-            name: used.name,
-            line: None,
-            in_query: false,
-        }));
+        uses.extend(references.into_iter().map(|used| Use { name: used.name, line: None }));
     }
     for Use { name, line, .. } in &uses {
         if definitions.contains_key(name)

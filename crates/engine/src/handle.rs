@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::live::Live;
 use crate::pipeline::{Control, Pipeline};
 use crate::setup::{Context, empty_snapshot};
-use crate::{Command, Report, Run, Setup, threads};
+use crate::{Command, Outcome, Report, Run, Setup, threads};
 
 /// Cheap to clone. It needs a multi-threaded Tokio runtime.
 #[derive(Clone)]
@@ -25,6 +25,7 @@ pub struct Engine {
 
 /// Executes one command in this process. One that only reads works beside a running process.
 pub async fn execute(setup: Setup, command: Command) -> Report {
+    let verifies = matches!(command, Command::Verify { .. });
     let alone = async {
         if !command.writes() {
             let engine = Engine::open_or(setup, command.works_without_lake()).await?;
@@ -42,12 +43,19 @@ pub async fn execute(setup: Setup, command: Command) -> Report {
             true => Report::message("The copy is now a lake of its own."),
             false => engine.execute(command).await,
         };
+        let control = engine.control()?.clone();
+        // If the loop has failed instead, its own report says why.
+        threads::unblock(move || control.settle_all()).await.ok();
         engine.stop();
         let end = engine.wait().await;
         end.messages.into_iter().for_each(|message| report.note(end.outcome, message));
         anyhow::Ok(report)
     };
-    alone.await.unwrap_or_else(Report::from)
+    alone.await.unwrap_or_else(|error| {
+        let is_finding = verifies && matches!(error.downcast_ref(), Some(LakeError::Damaged(_)));
+        let report = Report::from(error);
+        Report { outcome: if is_finding { Outcome::Held } else { report.outcome }, ..report }
+    })
 }
 
 impl Engine {

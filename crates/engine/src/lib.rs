@@ -25,7 +25,7 @@ mod summary;
 mod system;
 mod threads;
 
-pub use command::Command;
+pub use command::{Command, LetterAction};
 pub use figures::Figure;
 pub use handle::{Engine, execute};
 pub use query::{Answer, Query};

@@ -27,6 +27,8 @@ pub(crate) const LOADED: Shelf<String> = Shelf::named("loaded");
 pub(crate) const RESYNCS: Shelf<String> = Shelf::named("resyncs");
 /// By table that SQL statements fill, when it was created.
 pub(crate) const PLAIN: Shelf<Time> = Shelf::named("plain_tables");
+/// By table, who last let through what held it, and what that was.
+pub(crate) const ACCEPTS: Shelf<(String, Time, String)> = Shelf::named("accepts");
 /// By name, the snapshot.
 pub(crate) const TAGS: Shelf<u64> = Shelf::named("tags");
 /// Under [`ALL_MODELS`], why they are paused.

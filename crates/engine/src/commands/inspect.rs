@@ -4,6 +4,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use lakefeed_ingest::Ingest;
 use lakefeed_sources::Progress;
+use lakefeed_sql::ScalarValue;
 
 use super::refuse;
 use crate::columns::Columns;
@@ -19,8 +20,7 @@ use crate::{Engine, Outcome, Report, Rows};
 impl Engine {
     pub(super) fn check(&self) -> Result<Report> {
         let (context, head, mut report) = (&self.context, self.snapshot(), Report::default());
-        let project =
-            context.project.reload().map_err(|error| crate::Invalid(error.to_string()))?;
+        let project = self.reload()?;
         let rehearsal = Rehearsal::new(context, &head, &files(&project))?;
         let broken = project.broken_models.iter().map(|broken| broken.error.to_string());
         let faults = rehearsal.faults();
@@ -75,11 +75,16 @@ impl Engine {
         Ok(report)
     }
 
-    pub(super) fn select(&self, sql: &str, at: Option<&str>) -> Result<Report> {
+    pub(super) fn select(
+        &self,
+        sql: &str,
+        params: Vec<ScalarValue>,
+        at: Option<&str>,
+    ) -> Result<Report> {
         let snapshot = self.snapshot_at(at)?;
         let catalog = self.catalog_for(&snapshot, sql, None)?;
         let rows =
-            self.context.session.query_blocking(&catalog, sql, Vec::new()).map_err(blame_user)?;
+            self.context.session.query_blocking(&catalog, sql, params).map_err(blame_user)?;
         Ok(Report {
             rows: Some(Rows { schema: rows.schema(), batches: rows.blocking().try_collect()? }),
             messages: at

@@ -1,10 +1,16 @@
 //! What each command does. All of it blocks, on a thread of the command's own.
 
+mod deploy;
+mod history;
 mod inspect;
+mod mend;
+mod model_tests;
 mod tables;
+mod verify;
 
 use anyhow::Result;
 use arrow::array::RecordBatch;
+use lakefeed_project::Project;
 
 use crate::{Command, Engine, Invalid, Outcome, Report};
 
@@ -19,7 +25,34 @@ impl Engine {
             Command::Flush => self.flush(),
             Command::Adopt => refuse("a process already writes to this lake, so it is no copy"),
             Command::Drop { table, yes } => self.drop_table(table, yes),
+            Command::Plan => self.plan(),
+            Command::Apply => self.apply(),
+            Command::Test => self.test(),
+            Command::Rebuild { model, yes } => self.rebuild(model, yes),
+            Command::Backfill { model, from, to, yes } => self.backfill(model, &from, &to, yes),
+            Command::Resync { table, yes } => self.resync(table, yes),
+            Command::Accept { table, by } => self.accept(table, by),
+            Command::DeadLetters { action, source } => self.dead_letters(action, source),
+            Command::Verify { tables, source: false, .. } => self.verify(&tables),
+            Command::Verify { tables, repair, .. } => self.verify_sources(&tables, repair),
+            Command::Tag { name, when, delete } => self.tag(name, when.as_deref(), delete),
+            Command::Diff { table, from, to } => self.diff(&table, &from, to.as_deref()),
+            Command::Rollback { when, yes } => self.rollback(&when, yes),
+            Command::Pause => self.pause(),
+            Command::Resume => self.resume(),
         }
+    }
+
+    /// The project as its files are now.
+    fn reload(&self) -> Result<Project> {
+        Ok(self.project().reload().map_err(|error| Invalid(error.to_string()))?)
+    }
+
+    /// Waits for the runs that were asked of these units, and adds what is amiss with them.
+    fn follow_through(&self, names: &[String], mut report: Report) -> Result<Report> {
+        self.control()?.settle(names)?;
+        report.add_tables(&self.snapshot(), |name| names.iter().any(|asked| asked == name))?;
+        Ok(report)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{Engine, Report};
 
 impl Engine {
     pub(super) fn sql(&self, sql: &str, at: Option<&str>) -> Result<Report> {
-        self.select(sql, at)
+        self.select(sql, Vec::new(), at)
     }
 
     pub(super) fn flush(&self) -> Result<Report> {
@@ -27,7 +27,7 @@ impl Engine {
     pub(super) fn drop_table(&self, name: String, yes: bool) -> Result<Report> {
         let control = self.control()?;
         let _turn = control.take_turn();
-        let project = self.project().reload()?;
+        let project = self.reload()?;
         if let Some(model) = project.models.iter().find(|model| model.name == name) {
             return refuse(format!(
                 "{} would build {name} again; remove that file first",

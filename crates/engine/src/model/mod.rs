@@ -21,14 +21,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lakefeed_lake::{Commit, Draft, Snapshot};
-use lakefeed_project::{Project, ProjectError};
+use lakefeed_project::{Model, Project, ProjectError};
 
 pub(crate) use self::harvest::{RUNS_TABLE, runs_batch};
 pub(crate) use self::interval::{next_interval, wait_query};
+pub(crate) use self::job::Job;
 use self::job::{Orders, Plans};
 pub(crate) use self::outlook::Outlook;
 pub(crate) use self::rehearsal::Rehearsal;
-pub(crate) use self::unit::{Keys, Tables, Unit, same};
+pub(crate) use self::unit::{Keys, Tables, Unit, continues, same};
 pub(crate) use self::wave::Finished;
 use self::wave::Wave;
 use crate::calendar::{Span, Time};
@@ -208,6 +209,21 @@ impl Models {
         self.link();
     }
 
+    /// Takes one model's file.
+    pub fn apply_one(&mut self, model: Arc<Model>) {
+        self.rejected.remove(&model.name);
+        self.files.insert(model.name.clone(), model);
+        self.link();
+    }
+
+    pub fn is_applied(&self, model: &str) -> bool {
+        self.files.contains_key(model)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.units.iter().map(|unit| unit.name().to_owned()).collect()
+    }
+
     /// Rebuilds the graph, and asks for a run of each unit that is new or changed.
     fn link(&mut self) {
         self.graph =
@@ -274,15 +290,25 @@ impl Models {
             self.unit(table).map(|_| table.to_owned()).into_iter().chain(below).collect();
         for name in &names {
             self.slots.entry(name.clone()).or_default().request.get_or_insert_default();
-            if let Some(selection) = &mut self.selection {
-                selection.insert(name.clone());
-                selection.extend(self.graph.upstream(name).into_iter().map(str::to_owned));
-            }
         }
         if let Some(request) = self.slots.get_mut(table).and_then(|slot| slot.request.as_mut()) {
             orders(request);
         }
         names
+    }
+
+    pub fn request_all(&mut self) {
+        for slot in self.slots.values_mut() {
+            slot.request.get_or_insert_default();
+        }
+    }
+
+    /// Lets no run that is in progress commit. What was asked of each still stands.
+    pub fn abandon_runs(&mut self) {
+        for entry in self.waves.drain(..).flat_map(|wave| wave.entries) {
+            let slot = self.slots.entry(entry.unit.name().into()).or_default();
+            slot.request = slot.request.or(entry.request);
+        }
     }
 
     /// Marks intervals of a model to be run again.

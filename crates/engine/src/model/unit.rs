@@ -16,7 +16,7 @@ pub(crate) type Tables = BTreeMap<String, Table>;
 /// By table, columns that are known to be unique.
 pub(crate) type Keys = BTreeMap<String, Arc<[String]>>;
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Unit {
     /// For a source table, one with its checks and no query.
     pub model: Arc<Model>,
@@ -84,6 +84,12 @@ impl Unit {
             follows: follows.cloned().collect(),
             fingerprint: fingerprint(node),
         }
+    }
+
+    /// The same unit, reading each table under the name that its query uses.
+    pub fn unfiltered(&self) -> Arc<Self> {
+        let inputs = self.inputs.keys().map(|name| (name.clone(), name.clone())).collect();
+        Arc::new(Self { inputs, ..self.clone() })
     }
 
     pub fn name(&self) -> &str {

@@ -69,4 +69,11 @@ impl Control {
         let names = names.to_vec();
         self.until(move |pipeline| Ok(pipeline.outlook().is_settled(&names).then_some(())))
     }
+
+    /// Waits until no model runs or is about to.
+    pub fn settle_all(&self) -> Result<()> {
+        self.until(|pipeline| {
+            Ok((pipeline.models.is_idle() && pipeline.outlook().is_all_settled()).then_some(()))
+        })
+    }
 }

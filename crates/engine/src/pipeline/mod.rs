@@ -177,7 +177,7 @@ impl Pipeline {
             Event::Stop => {
                 self.is_stopping = true;
                 for source in &mut self.sources {
-                    source.is_parked = true;
+                    source.once = None;
                     source.restart();
                 }
             }
@@ -209,8 +209,28 @@ impl Pipeline {
         })
     }
 
+    /// The models, for a command that is about to give them work.
+    pub fn wake_models(&mut self) -> &mut Models {
+        if self.run.is_none() {
+            self.models.selection = None;
+        }
+        &mut self.models
+    }
+
+    /// Whether the sources have applied what commands gave them.
+    pub fn has_applied_commands(&self) -> bool {
+        !self.sources.iter().any(|source| source.is_asked() && source.ingest.has_work())
+    }
+
+    /// Says in the next snapshot's record which command made it.
+    pub fn record(&mut self, operation: &str) {
+        self.pending.note["operation"] = operation.into();
+    }
+
     /// The source, for a command that is about to give it work.
     pub fn source(&mut self, name: &str) -> Result<&mut Supervised> {
+        anyhow::ensure!(!self.is_stopping, "the pipeline is stopping");
+        self.wake_models();
         let source = self.sources.iter_mut().find(|source| source.name == name);
         let source = source.ok_or_else(|| anyhow::anyhow!("the source {name} is not set up"))?;
         source.ask();

@@ -132,6 +132,8 @@ impl Supervised {
     /// Stops it after what it has delivered. Unless parked, it then starts from what is committed.
     pub fn restart(&mut self) {
         self.failures = 0;
+        self.live
+            .update_source(&self.name, |status| (status.error, status.progress) = (None, None));
         match &mut self.phase {
             Phase::Running { stop, .. } => *stop = None,
             Phase::Ending { halted, .. } => *halted = true,
@@ -183,7 +185,7 @@ impl Supervised {
     }
 
     fn may_start(&self) -> bool {
-        !self.is_parked && (self.once.is_some() || self.comparison.is_some())
+        self.comparison.is_some() || (self.once.is_some() && !self.is_parked)
     }
 
     /// Starts or winds up a run as is due, and says how long until it is next due.
