@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use anyhow::Context;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
@@ -22,6 +23,8 @@ use crate::{Reference, Session, SqlError, parse};
 
 type Compute = Arc<dyn Fn() -> anyhow::Result<RecordBatch> + Send + Sync>;
 
+type History = Arc<dyn Fn(&str, &str) -> anyhow::Result<Table> + Send + Sync>;
+
 #[derive(Clone)]
 enum Entry {
     Table { table: Table, key: Vec<String> },
@@ -31,7 +34,10 @@ enum Entry {
 
 /// Tables and views by their `schema.name`. Cheap to clone. Adding a name again replaces it.
 #[derive(Clone, Default)]
-pub struct Catalog(Arc<BTreeMap<String, Entry>>);
+pub struct Catalog {
+    entries: Arc<BTreeMap<String, Entry>>,
+    history: Option<History>,
+}
 
 impl Catalog {
     /// `key` lists columns that are known to be unique together, or is empty.
@@ -53,8 +59,25 @@ impl Catalog {
         self.add(name.into(), Entry::Computed(schema, Arc::new(rows)));
     }
 
+    /// Allows `FOR SYSTEM_TIME AS OF`. `find` gets a table's name and the time as it was written,
+    /// and may block.
+    pub fn set_history(
+        &mut self,
+        find: impl Fn(&str, &str) -> anyhow::Result<Table> + Send + Sync + 'static,
+    ) {
+        self.history = Some(Arc::new(find));
+    }
+
+    /// Only tables that are in the catalog now have a past, so it shows no more than the present.
+    pub(crate) fn past_table(&self, name: &str, when: &str) -> anyhow::Result<Table> {
+        let find =
+            self.history.as_ref().context("AS OF is for queries, not for models or views")?;
+        self.table(name).with_context(|| format!("there is no stored table {name}"))?;
+        find(name, when)
+    }
+
     fn add(&mut self, name: String, entry: Entry) {
-        Arc::make_mut(&mut self.0).insert(name, entry);
+        Arc::make_mut(&mut self.entries).insert(name, entry);
     }
 
     pub fn table(&self, name: &str) -> Option<&Table> {
@@ -62,7 +85,7 @@ impl Catalog {
     }
 
     pub(crate) fn keyed_table(&self, name: &str) -> Option<(&Table, &[String])> {
-        match self.0.get(name)? {
+        match self.entries.get(name)? {
             Entry::Table { table, key } => Some((table, key)),
             _ => None,
         }
@@ -72,14 +95,14 @@ impl Catalog {
     pub(crate) fn check(&self, reference: &Reference) -> Result<(), SqlError> {
         let name = reference.name.strip_prefix("lakefeed.").filter(|rest| rest.contains('.'));
         let name = name.unwrap_or(&reference.name);
-        if self.0.contains_key(name) || name.starts_with("information_schema.") {
+        if self.entries.contains_key(name) || name.starts_with("information_schema.") {
             return Ok(());
         }
         let distance = |known: &&String| match known.split_once('.') {
             Some((_, table)) if table == name => 0,
             _ => strsim::damerau_levenshtein(known, name),
         };
-        let nearest = self.0.keys().min_by_key(distance).filter(|known| distance(known) <= 3);
+        let nearest = self.entries.keys().min_by_key(distance).filter(|known| distance(known) <= 3);
         let hint = nearest.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
         let message = format!("there is no table {name}{hint}");
         Err(SqlError { message, place: Some(reference.place()) })
@@ -98,7 +121,7 @@ pub(crate) struct Provider {
 
 impl fmt::Debug for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.catalog.0.keys()).finish()
+        f.debug_list().entries(self.catalog.entries.keys()).finish()
     }
 }
 
@@ -109,11 +132,11 @@ impl Provider {
     }
 
     fn entry(&self, table: &str) -> Option<&Entry> {
-        self.catalog.0.get(&format!("{}.{table}", self.schema))
+        self.catalog.entries.get(&format!("{}.{table}", self.schema))
     }
 
     fn names(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.catalog.0.keys().filter_map(|name| name.split_once('.'))
+        self.catalog.entries.keys().filter_map(|name| name.split_once('.'))
     }
 
     async fn view(&self, name: String, sql: &str) -> Result<ViewTable, SqlError> {
@@ -122,6 +145,7 @@ impl Provider {
         }
         let mut inner = self.clone();
         inner.views.push(name.clone());
+        inner.catalog.history = None;
         let planned = async { inner.plan_select(parse::select(sql)?).await };
         match planned.await {
             Ok((_, plan)) => Ok(ViewTable::new(plan, Some(sql.to_owned()))),

@@ -5,9 +5,11 @@ use std::ops::ControlFlow;
 use datafusion::sql::parser::{DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::{self, Ident, Query, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::ParserError;
+use datafusion::sql::sqlparser::tokenizer::Tokenizer;
 use itertools::Itertools;
 
-use crate::{Place, SqlError};
+use crate::{Place, SqlError, history};
 
 /// One mention of a table or view.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +41,9 @@ pub(crate) fn hash(text: &str) -> String {
 }
 
 pub(crate) fn statement(sql: &str) -> Result<Statement, SqlError> {
-    let mut parser = DFParserBuilder::new(sql).with_dialect(&GenericDialect).build()?;
+    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location();
+    let tokens = history::respell(tokens.map_err(ParserError::from)?);
+    let mut parser = DFParserBuilder::new(tokens).with_dialect(&GenericDialect).build()?;
     parser.parse_statements()?.into_iter().exactly_one().map_err(|found| {
         SqlError::new(format!("expected one SQL statement, found {}", found.count()))
     })

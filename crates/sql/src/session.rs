@@ -23,7 +23,7 @@ use tokio::runtime::{Handle, Runtime};
 
 use crate::catalog::Provider;
 use crate::types::{UTC, schema_of};
-use crate::{Catalog, Rows, SqlError, functions, parse, semantics};
+use crate::{Catalog, Rows, SqlError, functions, history, parse, semantics};
 
 const CATALOG_NAME: &str = "lakefeed";
 /// Planning recurses as deep as the query nests.
@@ -199,14 +199,20 @@ impl Provider {
     /// Resolves a statement's names. The plan is not yet analyzed or optimized.
     pub(crate) async fn plan(
         &self,
-        statement: Statement,
+        mut statement: Statement,
     ) -> Result<(SessionState, LogicalPlan), SqlError> {
-        if let Statement::Statement(inner) = &statement {
+        let mut provider = self.clone();
+        let explained = match &mut statement {
+            Statement::Explain(explain) => explain.statement.as_mut(),
+            other => other,
+        };
+        if let Statement::Statement(inner) = explained {
             let references = parse::references_in(inner.as_ref());
             references.iter().try_for_each(|reference| self.catalog.check(reference))?;
+            history::resolve(inner, &mut provider.catalog)?;
         }
         let catalogs = MemoryCatalogProviderList::new();
-        catalogs.register_catalog(CATALOG_NAME.to_owned(), Arc::new(self.clone()));
+        catalogs.register_catalog(CATALOG_NAME.to_owned(), Arc::new(provider));
         let mut state = self.session.0.state.clone();
         state.register_catalog_list(Arc::new(catalogs));
         state.mark_start_execution();

@@ -1,6 +1,7 @@
 //! A compiled model, and bringing its table up to date.
 
 mod cost;
+mod lineage;
 mod plan;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,7 @@ use lakefeed_lake::{Draft, Replacement, Table};
 use parking_lot::Mutex;
 
 use self::cost::{Costs, Work};
+pub use self::lineage::Lineage;
 use self::plan::Planned;
 pub(crate) use self::plan::catalog_name;
 use crate::error::Failure;
@@ -59,6 +61,7 @@ pub struct Model {
     schema: SchemaRef,
     key: Option<Vec<String>>,
     inputs: BTreeMap<String, BTreeSet<String>>,
+    lineage: Lineage,
     clock: Clock,
     uses_interval: bool,
     is_volatile: bool,
@@ -107,6 +110,7 @@ impl Session {
             options: options.clone(),
             key: key.map(|key| key.iter().map(|c| schema.field(*c).name().clone()).collect()),
             inputs: planned.inputs()?,
+            lineage: lineage::lineage(&planned.analyzed)?,
             clock: planned.traits.clock,
             uses_interval: planned.traits.uses_interval,
             is_volatile: planned.traits.volatile.is_some(),
@@ -153,6 +157,11 @@ impl Model {
     /// The tables it reads, also through views, each with the columns that are used.
     pub fn inputs(&self) -> &BTreeMap<String, BTreeSet<String>> {
         &self.inputs
+    }
+
+    /// For each of its columns, the input columns that the value is computed from.
+    pub fn lineage(&self) -> &Lineage {
+        &self.lineage
     }
 
     pub fn is_incremental(&self) -> bool {

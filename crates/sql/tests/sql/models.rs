@@ -175,3 +175,22 @@ fn a_change_of_most_rows_runs_in_full() -> Result<()> {
     world.change("t.a", 10, 0.001)?;
     live.check(&world)
 }
+
+#[test]
+fn lineage_follows_values_through_views_joins_and_unions() -> Result<()> {
+    let sql = "with both_tables as (select k, v from v.positive union all select k, id from t.c)
+        select b.g, sum(x.v * b.d) as total, count(*) as n, (select max(f) from t.c) as top,
+            rank() over (order by b.g) as place
+        from both_tables x join t.b b on x.k = b.id group by rollup (b.g)";
+    let model = World::new(0)?.compile(sql, &[])?;
+    let origins = |column: &str| {
+        model.lineage()[column]
+            .iter()
+            .map(|(table, column)| format!("{table}.{column}"))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(origins("total"), ["t.a.v", "t.b.d", "t.c.id"]);
+    assert_eq!([origins("g"), origins("place"), origins("top")], [["t.b.g"], ["t.b.g"], ["t.c.f"]]);
+    assert!(origins("n").is_empty());
+    Ok(())
+}

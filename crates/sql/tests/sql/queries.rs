@@ -66,3 +66,27 @@ fn a_join_larger_than_memory_spills() -> Result<()> {
     assert_eq!(world.query(&sql)?, ["400000"]);
     Ok(())
 }
+
+#[test]
+fn one_query_joins_two_times() -> Result<()> {
+    let world = World::new(0)?;
+    world.set("t.a", "(1, 0, 'old', 0)")?;
+    let past = world.table("t.a");
+    world.set("t.a", "(1, 0, 'new', 0)")?;
+    let mut catalog = world.catalog();
+    catalog.set_history(move |_, when| {
+        anyhow::ensure!(["7", "2026-03-01 10:00:00.5"].contains(&when), "no snapshot is {when}");
+        Ok(past.clone())
+    });
+    let query = |sql| lines(world.session.query_blocking(&catalog, sql, Vec::new())?.blocking());
+    let joined = "select a.g, was.g from t.a join t.a for system_time as of 7 as was using (id)";
+    assert_eq!(query(joined)?, ["new|old"]);
+    assert_eq!(
+        query("select a.g from t.a FOR TIMESTAMP AS OF timestamp '2026-03-01 10:00:00.5'")?,
+        ["old"]
+    );
+    let error = query("select * from t.a for version as of 'gone'").unwrap_err();
+    assert_eq!(error.to_string(), "line 1, column 37: no snapshot is gone");
+    assert!(world.compile("select * from t.a for system_time as of 7", &[]).is_err());
+    Ok(())
+}
