@@ -45,6 +45,8 @@ def _comparable(value: Any, kind: pa.DataType) -> Any:
         return frozenset((key, _comparable(item, kind.item_type)) for key, item in dict(value).items())
     if isinstance(value, list):
         return tuple(_comparable(item, kind.value_type) for item in value)
+    if isinstance(value, bytes):
+        return value.hex()
     if pa.types.is_timestamp(kind):
         moment = datetime.fromisoformat(str(value))
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
