@@ -230,6 +230,8 @@ def test_excluded_columns_and_passwords_never_reach_the_lake(mirror):
     mirror.execute("insert into users values (2, 'card-4111')")
     log += mirror.sync("users", "id")
     assert mirror.columns("users") == ["id"]
+    mirror.execute("alter table users rename column card to pan; insert into users values (3, 'card-4111')")
+    assert "no column card to exclude" in mirror.project.run_once(status=1).stderr
     mirror.select(["users"], url=mirror.database.url.replace("hunter2", "hunter2-wrong"))
     for command in (["check"], ["run", "--once"]):
         refused = mirror.project.run(*command, status=None)
@@ -421,6 +423,12 @@ def test_transfers_keep_their_total_through_kills_and_restarts(mirror, relay):
             mirror.process.kill()
             mirror.start()
             go_on(done)
+        relay.hold_after(HALF_A_COPY)
+        resync = mirror.project.start("resync", "ods.checking", "--yes", wait=False)
+        wait_for(relay.holding.is_set, "the second copy to be half done")
+        go_on(done)
+        relay.release()
+        assert resync.popen.wait() == 0, resync.log
         server.restart()
         go_on(done)
         server.stop()

@@ -10,11 +10,12 @@ use lakefeed_project::{DatabaseSource, DatabaseTable, Mode, matches_pattern, nor
 
 use crate::driver::{Driver, Reader};
 use crate::layout::Layout;
-use crate::table::{Obstacle, Shape, Table, TableName};
+use crate::table::{Column, Obstacle, Shape, Table, TableName};
 
 /// The settings of one entry under `tables`.
 #[derive(Debug)]
 pub struct Options {
+    pattern: String,
     pub mode: Mode,
     pub timezone: Option<Tz>,
     pub entry: DatabaseTable,
@@ -32,6 +33,14 @@ impl Options {
     fn excludes(&self, column: &str) -> bool {
         let column = column_name(column);
         self.entry.exclude_columns.iter().any(|excluded| column_name(excluded) == column)
+    }
+
+    /// Whether a column of `new` that `old` lacks may be an excluded one under another name.
+    pub fn may_reveal(&self, old: &Shape, new: &Shape) -> bool {
+        let excluded = new.columns.iter().filter(|column| self.excludes(&column.name)).count();
+        let is_added =
+            |column: &Column| !self.excludes(&column.name) && old.index_of(&column.name).is_none();
+        excluded < self.entry.exclude_columns.len() && new.columns.iter().any(is_added)
     }
 
     pub fn without_excluded(&self, mut shape: Shape) -> Shape {
@@ -63,19 +72,16 @@ pub struct Selection<D> {
     pub driver: D,
     pub reader: Reader,
     schema: String,
-    entries: Vec<(String, Arc<Options>)>,
+    entries: Vec<Arc<Options>>,
 }
 
 impl<D: Driver> Selection<D> {
     pub fn new(driver: D, reader: Reader, settings: &DatabaseSource) -> Self {
         let entries = settings.entries().into_iter().map(|(pattern, entry)| {
-            let options = Options { mode: settings.mode, timezone: settings.timezone, entry };
-            (pattern.to_owned(), Arc::new(options))
+            let DatabaseSource { mode, timezone, .. } = *settings;
+            Arc::new(Options { pattern: pattern.into(), mode, timezone, entry })
         });
-        let mut entries: Vec<_> = entries.collect();
-        // A table that is named outright takes its own options, wherever a pattern stands.
-        entries.sort_by_key(|(pattern, _)| pattern.contains('*'));
-        Self { driver, reader, schema: settings.schema.clone(), entries }
+        Self { driver, reader, schema: settings.schema.clone(), entries: entries.collect() }
     }
 
     /// Looks at the database and changes nothing.
@@ -84,7 +90,8 @@ impl<D: Driver> Selection<D> {
         names.sort();
         let mut selected = BTreeMap::<String, Selected>::new();
         let mut targets = HashMap::<TableName, String>::new();
-        for (pattern, options) in &self.entries {
+        for options in &self.entries {
+            let pattern = &options.pattern;
             let (schema, table) = pattern.split_once('.').unwrap_or((&default_schema, pattern));
             let matches = names.iter().filter(|name| {
                 matches_pattern(schema, &name.schema) && matches_pattern(table, &name.name)
@@ -110,13 +117,19 @@ impl<D: Driver> Selection<D> {
         names.retain(|name| targets.contains_key(name));
         let mut tables = self.driver.describe(&names).await?;
         tables.sort_by(|a, b| a.name.cmp(&b.name));
+        let mut columns = HashMap::<String, HashSet<String>>::new();
         for table in tables {
-            let target = targets.get(&table.name).and_then(|name| selected.get_mut(name));
-            if let Some(target) = target {
-                target.add(table);
+            if let Some(target) = targets.get(&table.name).and_then(|name| selected.get_mut(name)) {
+                let names = table.shape.columns.iter().map(|column| column_name(&column.name));
+                columns.entry(target.options.pattern.clone()).or_default().extend(names);
+                target.tables.push(table);
             }
         }
-        Ok(selected.into_values().map(Selected::examined).collect())
+        let examined = selected.into_values().map(|target| {
+            let known = columns.entry(target.options.pattern.clone()).or_default();
+            target.examined(known)
+        });
+        Ok(examined.collect())
     }
 
     /// Like [`Selection::find`], and has the log carry the tables.
@@ -136,19 +149,20 @@ impl<D: Driver> Selection<D> {
 }
 
 impl Selected {
-    fn add(&mut self, mut table: Table) {
-        let known: HashSet<_> =
-            table.shape.columns.iter().map(|column| column_name(&column.name)).collect();
-        let excluded = &self.options.entry.exclude_columns;
-        for name in excluded.iter().filter(|name| !known.contains(&column_name(name))) {
-            table.warnings.push(format!("{} has no column {name} to exclude", table.name));
+    /// `known` has every column of the tables that the same entry selects.
+    fn examined(mut self, known: &HashSet<String>) -> Self {
+        // Reading on would store a column whose name was mistyped here, or changed there.
+        let mut excluded = self.options.entry.exclude_columns.iter();
+        let unknown = excluded.find(|name| !known.contains(&column_name(name))).map(|name| {
+            Obstacle::new(
+                format!("there is no column {name} to exclude"),
+                "correct `exclude_columns`",
+            )
+        });
+        for table in &mut self.tables {
+            table.shape = Arc::new(self.options.without_excluded(Shape::clone(&table.shape)));
         }
-        table.shape = Arc::new(self.options.without_excluded(Shape::clone(&table.shape)));
-        self.tables.push(table);
-    }
-
-    fn examined(mut self) -> Self {
-        self.obstacle = self.examine().err();
+        self.obstacle = self.examine().err().or(unknown);
         self
     }
 

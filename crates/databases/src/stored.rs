@@ -36,6 +36,9 @@ pub struct Stored {
     /// A person asked for the next copy.
     #[serde(skip)]
     pub resync: bool,
+    /// The settings no longer select it, so no copy is to be waited for.
+    #[serde(skip)]
+    pub unselected: bool,
 }
 
 impl Stored {
@@ -67,6 +70,7 @@ impl Stored {
 
     pub fn save(&self, name: &str, checkpoint: &mut Checkpoint) -> Result<()> {
         checkpoint.state.insert(format!("{TABLE_PREFIX}{name}"), Some(serde_json::to_value(self)?));
+        checkpoint.lagging.insert(name.into(), !self.current && !self.unselected);
         Ok(())
     }
 

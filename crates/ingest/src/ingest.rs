@@ -13,7 +13,7 @@ use lakefeed_sources::{Checkpoint, Delivery, SourceState};
 use crate::columns::own_fields;
 use crate::letters::each_letter;
 use crate::memo::{
-    HOLDS, SOURCES, SourceMemo, TABLES, load, source_namespace, source_state, store,
+    HOLDS, LAGGING, SOURCES, SourceMemo, TABLES, load, source_namespace, source_state, store,
 };
 use crate::table::Tick;
 use crate::transaction::{Setup, Transaction};
@@ -69,6 +69,8 @@ pub struct Prepared {
     pub keys: BTreeMap<String, Vec<String>>,
     /// The tables whose dependants are held from this tick on, or with `None` released.
     pub holds: BTreeMap<String, Option<String>>,
+    /// See [`Checkpoint::lagging`].
+    pub lagging: BTreeMap<String, bool>,
     /// The deliveries that have left the queue, staged ones included.
     pub applied: Vec<u64>,
     /// The deliveries that are durable once this commits.
@@ -385,6 +387,10 @@ impl Ingest {
         for (key, value) in ready.checkpoint.state {
             into.state.extend(store(head, &namespace, &key, value)?);
         }
+        for (table, &lags) in &ready.checkpoint.lagging {
+            into.state.extend(store(head, LAGGING, table, lags.then_some(true))?);
+        }
+        into.lagging = ready.checkpoint.lagging;
         (into.ranges, into.finished) = (ready.checkpoint.ranges, ready.tickets);
         Ok(())
     }

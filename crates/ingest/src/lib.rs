@@ -21,7 +21,7 @@ mod transaction;
 
 pub use ingest::{Counts, Ingest, Prepared};
 pub use letters::DEAD_LETTERS;
-pub use memo::{holds, remains, source_state};
+pub use memo::{holds, lagging, remains, source_state};
 pub use replay::{Letters, read_again, stored_letters};
 pub use system::{SCHEMA_CHANGES, SystemRows, system_drafts};
 pub use table::layout;

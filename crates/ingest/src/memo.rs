@@ -15,6 +15,7 @@ use crate::drift::Guard;
 pub(crate) const TABLES: &str = "ingest.tables";
 pub(crate) const SOURCES: &str = "ingest.sources";
 pub(crate) const HOLDS: &str = "ingest.holds";
+pub(crate) const LAGGING: &str = "ingest.lagging";
 
 /// So many marks span a `dedupe_window`, so a key is remembered a sixteenth too long at most.
 const MARKS_PER_WINDOW: i64 = 16;
@@ -74,6 +75,11 @@ pub fn source_state(snapshot: &Snapshot, source: &str) -> SourceState {
 pub fn holds(snapshot: &Snapshot) -> BTreeMap<String, String> {
     let entries = snapshot.state(HOLDS).iter().filter(|(table, _)| snapshot.table(table).is_some());
     entries.filter_map(|(table, why)| Some((table.clone(), why.as_str()?.into()))).collect()
+}
+
+/// The tables that lag behind their source's position.
+pub fn lagging(snapshot: &Snapshot) -> BTreeMap<String, bool> {
+    snapshot.state(LAGGING).keys().map(|table| (table.clone(), true)).collect()
 }
 
 pub(crate) fn load<T: DeserializeOwned + Default>(

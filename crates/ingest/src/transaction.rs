@@ -139,7 +139,8 @@ impl Transaction {
         Ok(())
     }
 
-    fn note(&mut self, Checkpoint { state, ranges }: Checkpoint) {
+    fn note(&mut self, Checkpoint { state, ranges, lagging }: Checkpoint) {
+        self.checkpoint.lagging.extend(lagging);
         self.checkpoint.state.extend(state);
         for (name, (start, end)) in ranges {
             self.checkpoint.ranges.entry(name).or_insert((start, String::new())).1 = end;

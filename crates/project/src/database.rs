@@ -63,9 +63,10 @@ pub enum Overlap {
 }
 
 impl DatabaseSource {
-    /// Each name or pattern under `tables`, with its options.
+    /// Each name or pattern under `tables`, with its options. Names come first, so that a table
+    /// which is named outright takes its own options wherever a pattern stands.
     pub fn entries(&self) -> Vec<(&str, DatabaseTable)> {
-        match &self.tables {
+        let mut entries: Vec<_> = match &self.tables {
             DatabaseTables::Names(names) => {
                 names.iter().map(|name| (name.as_str(), DatabaseTable::default())).collect()
             }
@@ -73,7 +74,9 @@ impl DatabaseSource {
                 .iter()
                 .map(|(name, options)| (name.as_str(), options.clone().unwrap_or_default()))
                 .collect(),
-        }
+        };
+        entries.sort_by_key(|(pattern, _)| pattern.contains('*'));
+        entries
     }
 
     /// The full names of the tables that it fills. They may hold `*`.

@@ -28,6 +28,9 @@ pub struct Checkpoint {
     /// For the snapshot's `source_range`: by file, partition or log, where this delivery starts
     /// and ends.
     pub ranges: BTreeMap<String, (String, String)>,
+    /// Tables that from here on do, or do not, lag behind the source's position. Models wait for
+    /// one that lags, so that none sees half of a transaction.
+    pub lagging: BTreeMap<String, bool>,
 }
 
 #[derive(Debug)]

@@ -209,7 +209,13 @@ impl<P: Position> Capture<P> {
     /// Gives the table the shape that its next events have. Stored rows follow where `alteration`
     /// explains the difference, and otherwise the table is copied again.
     pub fn reshape(&mut self, id: TableId, shape: Shape, alteration: Alteration) -> Result<()> {
-        let shape = self.without_excluded(id, shape);
+        if self.options(id).may_reveal(self.shape(id), &shape) {
+            self.copy_again(id, "an excluded column may have been renamed")?;
+        }
+        self.alter(id, self.without_excluded(id, shape), alteration)
+    }
+
+    fn alter(&mut self, id: TableId, shape: Shape, alteration: Alteration) -> Result<()> {
         if shape == **self.shape(id) {
             return Ok(());
         }
@@ -303,9 +309,9 @@ impl<P: Position> Capture<P> {
         for id in &target.members {
             self.members[id.0].wanted = matches!(phase, Phase::Live | Phase::Copying);
         }
-        let current = phase == Phase::Live;
-        target.unsaved |= target.stored.current != current;
-        target.stored.current = current;
+        let standing = (phase == Phase::Live, phase == Phase::Unselected);
+        target.unsaved |= (target.stored.current, target.stored.unselected) != standing;
+        (target.stored.current, target.stored.unselected) = standing;
         target.phase = phase;
     }
 

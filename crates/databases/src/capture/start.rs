@@ -61,6 +61,7 @@ impl<P: Position> Capture<P> {
                 tracing::info!("{name} will be copied again: {reason}");
             }
             stored.current &= position.is_some() && selected.is_some() && reason.is_none();
+            stored.unselected = selected.is_none();
             if !stored.current {
                 stored.save(name, &mut checkpoint)?;
             }
@@ -70,7 +71,6 @@ impl<P: Position> Capture<P> {
         if position.is_none() && start.state.contains_key(POSITION) {
             checkpoint.state.insert(POSITION.into(), None);
         }
-        checkpoint.state.retain(|key, value| start.state.get(key) != value.as_ref());
         if !checkpoint.state.is_empty() {
             copy::commit(&setup.feed, checkpoint).await?;
         }

@@ -153,7 +153,7 @@ impl<P: Position> Capture<P> {
         member.table.storage = table.storage;
         target.unsaved = true;
         self.generation += 1;
-        self.reshape(id, Shape::clone(&table.shape), alteration)
+        self.alter(id, Shape::clone(&table.shape), alteration)
     }
 
     pub(super) fn adopt(&mut self, survey: Survey<P>) -> Result<()> {

@@ -50,6 +50,8 @@ pub(crate) struct World {
     pub loaded: BTreeSet<String>,
     /// By source table, why its dependants are held.
     pub holds: BTreeMap<String, String>,
+    /// By source table, whether it lags behind the other tables of its source.
+    pub lagging: BTreeMap<String, bool>,
     pub pause: Option<String>,
 }
 
@@ -60,6 +62,7 @@ impl World {
             keys: KEYS.all(&head)?,
             loaded: head.state(LOADED.namespace).keys().cloned().collect(),
             holds: lakefeed_ingest::holds(&head),
+            lagging: lakefeed_ingest::lagging(&head),
             pause: PAUSES.get(&head, ALL_MODELS)?,
             head,
         })

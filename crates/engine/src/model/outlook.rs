@@ -161,6 +161,8 @@ impl Models {
                 format!("{name} has had no record yet, so its columns are unknown")
             } else if !world.loaded.contains(name) && is_loading() {
                 format!("{name} is still on its first load")
+            } else if world.lagging.get(name) == Some(&true) && is_loading() {
+                format!("{name} is stopped or being copied again")
             } else {
                 return None;
             };

@@ -119,6 +119,7 @@ impl Pipeline {
                     None => world.holds.remove(&table),
                 };
             }
+            world.lagging.append(&mut prepared.lagging);
             let first_loads = loaded.iter().filter(|table| world.loaded.insert((*table).clone()));
             commit.state.extend(first_loads.map(|table| LOADED.set(table, source)));
             let resynced = prepared.replaced.iter().filter(|table| RESYNCS.has(&head, table));
