@@ -15,7 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from common import Result, compare, databases, parser, run_measured
-from harness import Project, maven_jars
+from harness import Project, conda_package, maven_jars
+from servers.mysql import MYSQL_VERSION, MySqlDatabase
 from servers.postgres import PASSWORD, PostgresDatabase
 
 CHANGES = 2_000_000
@@ -127,6 +128,48 @@ class PostgresPeers:
         }
 
 
+class MySqlPeers:
+    """Made before the changes, which then have the only binlog file to themselves."""
+
+    def __init__(self, database: MySqlDatabase) -> None:
+        self.database = database
+        self.file = database.server.purge_binlogs()
+        # Debezium learns a table's columns from the statements in the log.
+        [(_, definition)] = database.execute("show create table orders")
+        database.execute(definition.replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS"))
+
+    def systems(self, changes: int, answer: object) -> dict[str, System]:
+        port = self.database.server.port
+        if self.database.flavour != "mysql":
+            return {}
+
+        def log_client(_: Path) -> Result:
+            """It prints row events in base64 and does not decode them."""
+            options = ["--no-defaults", "--read-from-remote-server", "--host=127.0.0.1", f"--port={port}"]
+            options += ["--user=root", "--to-last-log", "--result-file=/dev/null", self.file]
+            finished = run_measured(
+                [conda_package(f"mysql-client={MYSQL_VERSION}") / "bin/mysqlbinlog", *options]
+            )
+            return Result(finished.seconds, finished.peak_bytes, answer)
+
+        settings: dict[str, object] = {
+            "connector.class": "io.debezium.connector.mysql.MySqlConnector",
+            "database.hostname": "127.0.0.1",
+            "database.port": port,
+            "database.user": "root",
+            "database.password": "",
+            "database.server.id": 1000,
+            "table.include.list": f"{self.database.name}.orders",
+            "snapshot.mode": "never",
+            "include.schema.changes": "false",
+            "schema.history.internal": "io.debezium.relational.history.MemorySchemaHistory",
+        }
+        return {
+            "mysqlbinlog": log_client,
+            "debezium": lambda folder: Result(*run_debezium("mysql", settings, changes, folder), answer),
+        }
+
+
 def main() -> None:
     options = databases.add_option(parser(__doc__)).parse_args()
     changes = int(CHANGES * options.scale)
@@ -139,12 +182,12 @@ def main() -> None:
         for project in projects:
             databases.select_orders(project, database)
             project.run_once()
-        peers = PostgresPeers(database) if isinstance(database, PostgresDatabase) else None
+        peers = PostgresPeers(database) if isinstance(database, PostgresDatabase) else MySqlPeers(database)
         write_changes(database, changes // 2, changes)
         answer = databases.summary_in_database(database)
         systems: dict[str, System] = {
             "lakefeed": partial(lakefeed, projects),
-            **(peers.systems(changes, answer) if peers else {}),
+            **peers.systems(changes, answer),
         }
         compare(systems, options, changes, "changes", answer)
 

@@ -36,6 +36,7 @@ def shop(flavour: str) -> Iterator[Database]:
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             options = ["--innodb-buffer-pool-size=3G", "--innodb-doublewrite=0", "--innodb-log-file-size=1G"]
+            options.append("--innodb-redo-log-capacity=2G")
             server = MySqlServer(flavour, folder, [f"--loose-{option[2:]}" for option in options])
         stack.enter_context(server)
         database = server.create_database()

@@ -25,6 +25,7 @@ _COMMON_OPTIONS = [
     "--skip-name-resolve",
     "--socket=server.sock",
     "--pid-file=server.pid",
+    "--relay-log=relay",
     "--log-bin=binlog",
     "--binlog-format=ROW",
     "--binlog-row-metadata=FULL",
@@ -85,9 +86,10 @@ class MySqlServer:
 
     def __enter__(self) -> Self:
         self.start()
-        self.execute(
-            f"create user lakefeed identified by '{PASSWORD}'; grant {PRIVILEGES} on *.* to lakefeed"
-        )
+        self.execute(f"""
+            set sql_log_bin = 0;
+            create user lakefeed identified by '{PASSWORD}';
+            grant {PRIVILEGES} on *.* to lakefeed""")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -162,6 +164,21 @@ class MySqlServer:
         """Runs statements in a session of their own, and returns the rows of the last."""
         with self.connect(database) as connection:
             return run_script(connection, script)
+
+    def purge_binlogs(self) -> str:
+        """Starts a new file, removes all others, and returns its name."""
+        newest = self.execute("flush binary logs; show binary logs")[-1][0]
+        purge = f"purge binary logs to '{newest}'; show binary logs"
+        wait_for(lambda: len(self.execute(purge)) == 1, "the old binlogs to go")
+        return newest
+
+    def replicate_from(self, primary: "MySqlServer") -> None:
+        if self.flavour == "mysql":
+            change = "change replication source to source_auto_position = 1, source_host = '127.0.0.1'"
+            self.execute(f"{change}, source_port = {primary.port}, source_user = 'root'; start replica")
+        else:
+            change = "change master to master_use_gtid = slave_pos, master_host = '127.0.0.1'"
+            self.execute(f"{change}, master_port = {primary.port}, master_user = 'root'; start replica")
 
     def create_database(self) -> "MySqlDatabase":
         name = f"db{next(_numbers)}"

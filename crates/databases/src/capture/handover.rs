@@ -12,7 +12,7 @@ use super::{Capture, Event, Goal, Phase, TableId};
 use crate::copy;
 use crate::driver::{Position, Snapshot};
 use crate::selection::Selected;
-use crate::stored::Stored;
+use crate::stored::{POSITION, Stored};
 
 /// The copy of some tables from one snapshot. One runs at a time.
 pub struct Job<P> {
@@ -173,6 +173,8 @@ impl<P: Position> Capture<P> {
         self.settle().await?;
         let mut job = self.job.take().context("no copy is running")?;
         let mut checkpoint = Checkpoint::default();
+        // A log that has not moved since it was opened has no stored position yet.
+        checkpoint.state.insert(POSITION.into(), Some(serde_json::to_value(&self.position)?));
         let from = job.position.as_ref().map(ToString::to_string).unwrap_or_default();
         checkpoint.ranges.insert("copy".into(), (from, self.position.to_string()));
         let mut names = Vec::new();

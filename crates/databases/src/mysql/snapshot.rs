@@ -1,8 +1,9 @@
 //! One consistent view of some tables, shared by several connections.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::future::{select_all, try_join_all};
 use mysql_common::constants::Command;
@@ -14,7 +15,7 @@ use super::connection::{Connection, quote_name, quote_table, quote_text};
 use super::position::BinlogPosition;
 use super::reader::{Reader, bit};
 use super::types::{Kind, ValueWriter};
-use super::wire::is_end;
+use super::wire::{ServerError, is_end};
 use crate::address::Address;
 use crate::copy::Copier;
 use crate::driver::{Since, Snapshot};
@@ -25,7 +26,8 @@ const ROWS_PER_RANGE: u64 = 25_000;
 /// More ranges than readers even out gaps in the keys.
 const RANGES_PER_READER: u64 = 8;
 /// A query may scan for long before its first row.
-const SCAN_PATIENCE: std::time::Duration = std::time::Duration::from_secs(3600);
+const SCAN_PATIENCE: Duration = Duration::from_secs(3600);
+const LOCK_ATTEMPTS: u64 = 30;
 
 pub struct View {
     tables: Vec<Table>,
@@ -43,8 +45,27 @@ impl View {
         Self::new(vec![reader], names).await
     }
 
-    /// Writers to these tables wait only while the readers start their transactions.
+    /// Tries until no write transaction is in the way, with ever longer pauses for the writers.
     pub async fn at_position(
+        address: &Address,
+        names: &[TableName],
+        readers: usize,
+    ) -> Result<(Self, BinlogPosition)> {
+        const LOCK_TIMED_OUT: u16 = 1205;
+        for pause_seconds in 1..=LOCK_ATTEMPTS {
+            match Self::under_lock(address, names, readers).await {
+                Err(error) if ServerError::code_of(&error) == Some(LOCK_TIMED_OUT) => {
+                    tracing::info!("a copy waits for an open write transaction at {address}");
+                    tokio::time::sleep(Duration::from_secs(pause_seconds)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        bail!("a copy cannot start, as write transactions on its tables never end within a second")
+    }
+
+    /// Writers to these tables wait only while the readers start their transactions.
+    async fn under_lock(
         address: &Address,
         names: &[TableName],
         readers: usize,

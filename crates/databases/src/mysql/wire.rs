@@ -28,7 +28,8 @@ pub struct ServerError {
 
 impl ServerError {
     pub fn code_of(error: &anyhow::Error) -> Option<u16> {
-        error.downcast_ref::<Self>().map(|error| error.code)
+        let interruption = || error.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref();
+        error.downcast_ref::<Self>().or_else(interruption).map(|error| error.code)
     }
 }
 
