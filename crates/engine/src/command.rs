@@ -1,6 +1,8 @@
 use clap::{Subcommand, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::UpkeepCommand;
+
 /// What a person asks of a project. It is the same value on the command line and on its way to
 /// a running process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Subcommand)]
@@ -25,6 +27,8 @@ pub enum Command {
     Explain { model: String },
     /// Publish everything committed so far to the Iceberg tables
     Flush,
+    #[command(flatten)]
+    Upkeep(UpkeepCommand),
     /// Take over a copied lake, so that it can be written
     Adopt,
     /// Remove a table
@@ -140,6 +144,7 @@ impl Command {
         | Self::Rebuild { yes, .. }
         | Self::Backfill { yes, .. }
         | Self::Resync { yes, .. }
+        | Self::Upkeep(UpkeepCommand::Erase { yes, .. })
         | Self::Rollback { yes, .. } = &mut self
         {
             *yes = true;
@@ -162,6 +167,7 @@ impl Command {
             | Self::Plan
             | Self::Test
             | Self::Sql { .. }
+            | Self::Upkeep(UpkeepCommand::Backup { .. })
             | Self::Diff { .. } => false,
             Self::DeadLetters { action, .. } => *action != LetterAction::List,
             Self::Verify { source, .. } => *source,

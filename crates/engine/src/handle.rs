@@ -61,7 +61,12 @@ pub async fn execute(setup: Setup, command: Command) -> Report {
 impl Engine {
     /// Opens the lake for writing, applies the project's files, and starts the loop.
     pub async fn start(setup: Setup, run: Run) -> Result<Self> {
+        // A single run fails instead, so that its scheduler learns of it.
+        let is_patient = !run.once && setup.location.is_none();
         let engine = Self::spawn(Context::new(setup, true)?, Some(run), Writer::open).await?;
+        if is_patient {
+            engine.lake().wait_out_failures();
+        }
         Ok(engine)
     }
 
@@ -137,6 +142,7 @@ impl Engine {
 
     /// Asks the loop to commit what has arrived, flush and end.
     pub fn stop(&self) {
+        self.context.lake.interrupt();
         self.control.iter().for_each(Control::stop);
     }
 

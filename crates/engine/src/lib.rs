@@ -24,6 +24,7 @@ mod stored;
 mod summary;
 mod system;
 mod threads;
+mod upkeep;
 
 pub use command::{Command, LetterAction};
 pub use figures::Figure;
@@ -31,3 +32,4 @@ pub use handle::{Engine, execute};
 pub use query::{Answer, Query};
 pub use report::{Invalid, Outcome, Report, Rows};
 pub use setup::{Run, Setup};
+pub use upkeep::UpkeepCommand;

@@ -1,6 +1,8 @@
 //! Read-only SQL at the newest snapshot or a past one.
 
 use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
@@ -35,7 +37,7 @@ pub struct Answer {
 impl Engine {
     /// A mistake in the query is an [`Invalid`].
     pub async fn query(&self, query: Query) -> Result<Answer> {
-        let Query { sql, params, at, readable } = query;
+        let (Query { sql, params, at, readable }, started) = (query, Instant::now());
         let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
         let reads_storage = at.is_some() || sql.contains('@') || !self.is_writer();
         let (engine, text) = (self.clone(), sql.clone());
@@ -46,7 +48,12 @@ impl Engine {
         let (snapshot, catalog) =
             if reads_storage { threads::unblock(prepare).await? } else { prepare()? };
         let rows = self.context.session.query(&catalog, &sql, params).await.map_err(blame_user)?;
-        Ok(Answer { snapshot, schema: rows.schema(), batches: rows.boxed() })
+        let (schema, live) = (rows.schema(), self.live.clone());
+        let end = futures::stream::poll_fn(move |_| {
+            live.latencies.lock().record(started.elapsed());
+            Poll::Ready(None)
+        });
+        Ok(Answer { snapshot, schema, batches: rows.chain(end).boxed() })
     }
 
     /// The name and columns of each table and view that these patterns let a query read.

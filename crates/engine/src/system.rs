@@ -19,17 +19,19 @@ use crate::model::{RUNS_TABLE, runs_batch};
 use crate::stored::{
     CheckResult, DEFINITIONS, LOADED, PLAIN, RESYNCS, STANDINGS, TAGS, user_tables,
 };
+use crate::upkeep::health_batch;
 
 /// Without a snapshot, it gives no rows.
 type Builder = fn(Option<(&Engine, &Snapshot)>) -> Result<RecordBatch>;
 
 static TABLES: LazyLock<Vec<(&str, SchemaRef, Builder)>> = LazyLock::new(|| {
-    let builders: [(&str, Builder); 7] = [
+    let builders: [(&str, Builder); 8] = [
         ("system.snapshots", |at| {
             snapshots(&rows(at, all_records)?, at.map(|(_, snapshot)| snapshot))
         }),
         ("system.tables", |at| tables(&rows(at, table_rows)?)),
         ("system.files", |at| files(&rows(at, file_rows)?)),
+        ("system.health", |at| health_batch(&rows(at, Engine::health)?)),
         ("system.sources", |at| sources(&rows(at, source_rows)?)),
         ("system.checks", |at| checks(&rows(at, check_rows)?)),
         ("system.quarantine", |at| quarantine(&rows(at, quarantined_rows)?)),
@@ -315,7 +317,7 @@ fn quarantine(rows: &[[String; 3]]) -> Result<RecordBatch> {
 
 impl Engine {
     /// When a snapshot was made, if it is still kept.
-    fn time_of(&self, number: u64) -> Option<Time> {
+    pub(crate) fn time_of(&self, number: u64) -> Option<Time> {
         let known = self.live.times.lock().get(&number).copied();
         known.or_else(|| {
             let time = self.lake().record(number).ok()?.created_at;

@@ -258,7 +258,8 @@ impl Ingest {
         Ok(())
     }
 
-    fn stager_of(&self, table: &str) -> Option<u64> {
+    /// The lane whose open transaction has changed the table.
+    pub fn stager_of(&self, table: &str) -> Option<u64> {
         self.staged
             .iter()
             .find(|(_, staged)| staged.tables.contains_key(table))

@@ -26,11 +26,16 @@ const SETTLED_AFTER: Duration = Duration::from_secs(3600);
 /// The most that [`Effort::Light`] rewrites at once.
 const LIGHT_BYTES: u64 = 32 << 20;
 
-/// A quarter of the cores, so that the loop keeps the rest.
+/// A quarter of the cores at a low priority, so that the loop comes first.
 static THROTTLED: LazyLock<ThreadPool> = LazyLock::new(|| {
     ThreadPoolBuilder::new()
         .num_threads(rayon::current_num_threads().div_ceil(4))
         .thread_name(|_| "lake-compact".into())
+        .start_handler(|_| {
+            // SAFETY: it takes no pointer. Only Linux keeps the priority by thread.
+            #[cfg(target_os = "linux")]
+            let _priority = unsafe { libc::nice(10) };
+        })
         .build()
         .expect("the system refused to start a thread")
 });

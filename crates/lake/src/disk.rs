@@ -39,7 +39,13 @@ pub(crate) fn create_folder(folder: &DiskPath) -> io::Result<()> {
     sync_folder(parent)
 }
 
-fn put(root: &DiskPath, target: &DiskPath, payload: &PutPayload, mode: &PutMode) -> io::Result<()> {
+/// False if the name is taken.
+fn put(
+    root: &DiskPath,
+    target: &DiskPath,
+    payload: &PutPayload,
+    mode: &PutMode,
+) -> io::Result<bool> {
     let (staging, folder) = (root.join(STAGING_FOLDER), target.parent().unwrap_or(root));
     create_folder(&staging)?;
     create_folder(folder)?;
@@ -52,7 +58,10 @@ fn put(root: &DiskPath, target: &DiskPath, payload: &PutPayload, mode: &PutMode)
     };
     // Also after a conflict: the name may be from our own attempt that failed at this step.
     sync_folder(folder)?;
-    named.map(drop).map_err(|failure| failure.error)
+    match named {
+        Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        named => Ok(named.map(|_| true)?),
+    }
 }
 
 #[async_trait]
@@ -65,9 +74,9 @@ impl ObjectStore for Disk {
     ) -> Result<PutResult> {
         let (root, target) = (self.root.clone(), self.root.join(path.as_ref()));
         match tokio::task::spawn_blocking(move || put(&root, &target, &bytes, &opts.mode)).await? {
-            Ok(()) => Ok(PutResult { e_tag: None, version: None }),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                Err(Error::AlreadyExists { path: path.to_string(), source: error.into() })
+            Ok(true) => Ok(PutResult { e_tag: None, version: None }),
+            Ok(false) => {
+                Err(Error::AlreadyExists { path: path.to_string(), source: "taken".into() })
             }
             Err(error) => Err(Error::Generic { store: "disk", source: error.into() }),
         }

@@ -15,7 +15,7 @@ use crate::ids::IdSet;
 use crate::lake::Lake;
 use crate::layout::Layout;
 use crate::shape::Shape;
-use crate::table::{Changes, Table, TailBatch};
+use crate::table::{Changes, Files, Table, TailBatch};
 use crate::write::write_files;
 
 /// A table being changed. It reads as the table that it would become, and moves its rows to
@@ -119,6 +119,26 @@ impl Draft {
         if !ids.is_empty() {
             self.table.live = self.live.minus(ids);
         }
+    }
+
+    /// Removes rows that this draft added, and leaves their bytes out of what it commits.
+    pub fn expunge(&mut self, ids: &IdSet) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        self.remove(ids);
+        let own = Files::new(std::mem::take(&mut self.own_files));
+        let others = self
+            .files
+            .list
+            .iter()
+            .filter(|file| !own.list.iter().any(|own| Arc::ptr_eq(own, file)));
+        let others = Files::new(others.cloned());
+        let rows = Table { files: own, tail: Arc::default(), ..self.table.clone() };
+        self.own_files = write_files(&rows, &self.shape)?;
+        self.table.files = others;
+        self.table.add_files(&self.own_files);
+        self.spill()
     }
 
     /// Removes every row.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +17,7 @@ use crate::log::{Content, Entry, LOG_FOLDER, Record, RecordKind, log_path};
 use crate::scratch::Scratch;
 use crate::snapshot::Snapshot;
 use crate::storage::Location;
+use crate::table::Table;
 
 /// How many log objects are fetched at once.
 const REPLAY_WAVE: usize = 64;
@@ -82,6 +84,26 @@ impl Lake {
     /// An empty lake that lasts as long as its handles.
     pub fn in_memory() -> Self {
         Self::open(Location::memory(), LakeOptions::default())
+    }
+
+    /// Makes a write that fails wait and try again, so that a full disk or an outage only pauses
+    /// the work.
+    pub fn wait_out_failures(&self) {
+        self.location().patience.is_on.store(true, Ordering::Relaxed);
+    }
+
+    /// Why a write is waiting, if one is.
+    pub fn obstacle(&self) -> Option<String> {
+        self.location().patience.obstacle.lock().clone()
+    }
+
+    /// For a process that is stopping: writes wait no longer, and compaction breaks off.
+    pub fn interrupt(&self) {
+        self.location().patience.is_interrupted.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.location().patience.is_interrupted.load(Ordering::Relaxed)
     }
 
     pub fn location(&self) -> &Location {
@@ -193,17 +215,39 @@ impl Lake {
     /// The number of the newest kept snapshot made at or before the time. If the number after it
     /// has expired, the lake may have changed again by then.
     pub fn number_at(&self, time: DateTime<Utc>) -> Result<Option<u64>> {
-        let numbers = self.numbers()?;
-        let (mut low, mut high) = (0, numbers.len());
-        while low < high {
-            let middle = (low + high) / 2;
-            if self.record(numbers[middle])?.created_at <= time {
-                low = middle + 1;
-            } else {
-                high = middle;
+        Ok(self.numbers_at(&[time])?[0])
+    }
+
+    pub fn numbers_at(&self, times: &[DateTime<Utc>]) -> Result<Vec<Option<u64>>> {
+        let numbers = if times.is_empty() { Vec::new() } else { self.numbers()? };
+        let mut known = HashMap::new();
+        let search = |time: &DateTime<Utc>| {
+            let (mut low, mut high) = (0, numbers.len());
+            while low < high {
+                let middle = (low + high) / 2;
+                let created_at = match known.get(&middle) {
+                    Some(created_at) => *created_at,
+                    None => self.record(numbers[middle])?.created_at,
+                };
+                known.insert(middle, created_at);
+                (low, high) = if created_at <= *time { (middle + 1, high) } else { (low, middle) };
             }
+            Ok(low.checked_sub(1).map(|index| numbers[index]))
+        };
+        times.iter().map(search).collect()
+    }
+
+    /// A table exactly as it was at the time, if the history still tells.
+    pub fn table_at(&self, name: &str, time: DateTime<Utc>) -> Result<Option<Table>> {
+        let Some(number) = self.number_at(time)? else { return Ok(None) };
+        let table = self.at(number)?.table(name).cloned();
+        match self.numbers()?.into_iter().find(|next| *next > number) {
+            Some(next) if next > number + 1 => {
+                let later = self.at(next)?.table(name).map(Table::version);
+                Ok(table.filter(|table| Some(table.version()) == later))
+            }
+            _ => Ok(table),
         }
-        Ok(low.checked_sub(1).map(|index| numbers[index]))
     }
 
     pub fn record(&self, number: u64) -> Result<Record> {

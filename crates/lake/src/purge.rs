@@ -19,8 +19,8 @@ impl Writer {
     ///
     /// History is first thinned to its flushes and the pinned snapshots. `edit` then gives, for
     /// each of those, the changes that make it what it should have been. Afterwards no object holds a
-    /// row of `tables` that is dead in every snapshot, but for the files of table values that are
-    /// still held, which a later expiry deletes. After a failure, call it again.
+    /// row of `tables` or of a drafted table that is dead in every snapshot, but for the files of
+    /// table values that are still held, which a later expiry deletes. After a failure, call it again.
     pub fn purge(
         &self,
         tables: &BTreeSet<String>,
@@ -38,7 +38,7 @@ impl Writer {
 
         let mut identities = HashMap::new();
         identities.extend(self.head().tables().map(|table| (table.uuid(), table.identity.clone())));
-        let mut edited = Vec::new();
+        let (mut edited, mut tables) = (Vec::new(), tables.clone());
         for number in past.iter().rev() {
             let mut snapshot = self.lake.at(*number)?;
             // One counter for all of history, so that a new row's id is never used again.
@@ -49,15 +49,16 @@ impl Writer {
             let Commit { drafts, dropped, state, .. } = edit(&snapshot)?;
             snapshot.change(&dropped, &state);
             for draft in drafts {
+                tables.insert(draft.name().into());
                 snapshot.tables.insert(draft.name().into(), draft.table().clone());
             }
             snapshot.tables.values_mut().try_for_each(file_tail)?;
             edited.push(snapshot);
         }
-        drop_unused_rows(&mut edited, tables)?;
+        drop_unused_rows(&mut edited, &tables)?;
 
         self.flush()?;
-        for table in tables {
+        for table in &tables {
             self.compact(table, Effort::Full)?;
         }
         // Forced, since it also records the counters.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::{Path as DiskPath, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{Error, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use url::Url;
 
@@ -19,6 +21,7 @@ use crate::disk::{Disk, create_folder};
 use crate::scratch::map_file;
 
 const PUT_ATTEMPTS: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(500);
 
 /// Apart from the callers' runtimes, so that blocking one of their threads cannot stall a request.
 static IO: LazyLock<Runtime> = LazyLock::new(|| {
@@ -39,6 +42,37 @@ pub struct Location {
     pub url: String,
     /// The root, if it is on this machine.
     pub folder: Option<PathBuf>,
+    pub patience: Arc<Patience>,
+}
+
+/// Whether writes wait for storage that fails.
+#[derive(Debug, Default)]
+pub struct Patience {
+    pub(crate) is_on: AtomicBool,
+    pub(crate) is_interrupted: AtomicBool,
+    pub(crate) obstacle: Mutex<Option<String>>,
+}
+
+impl Patience {
+    /// Waits before another attempt, or gives up with the error.
+    fn wait(&self, error: anyhow::Error) -> Result<()> {
+        if !self.is_on.load(Ordering::Relaxed) || self.is_interrupted.load(Ordering::Relaxed) {
+            return Err(error);
+        }
+        if self.obstacle.lock().replace(format!("{error:#}")).is_none() {
+            tracing::error!(
+                "paused, and nothing is lost; work resumes once this is mended: {error:#}"
+            );
+        }
+        std::thread::sleep(PAUSE);
+        Ok(())
+    }
+
+    fn resume(&self) {
+        if self.obstacle.lock().take().is_some() {
+            tracing::info!("the lake can be written again");
+        }
+    }
 }
 
 impl Location {
@@ -48,7 +82,12 @@ impl Location {
             .and_then(|path| create_folder(&path).and_then(|()| path.canonicalize()))
             .with_context(|| format!("cannot open the lake's folder {}", path.display()))?;
         let url = format!("file://{}", folder.display());
-        Ok(Self { store: Arc::new(Disk::new(folder.clone())?), url, folder: Some(folder) })
+        Ok(Self {
+            store: Arc::new(Disk::new(folder.clone())?),
+            url,
+            folder: Some(folder),
+            patience: Arc::default(),
+        })
     }
 
     /// A folder relative to `base`, or a URL such as `s3://bucket/prefix`. `variables` are the
@@ -73,11 +112,21 @@ impl Location {
         let (store, prefix) = object_store::parse_url_opts(&url, options)
             .with_context(|| format!("cannot open the lake at {url}"))?;
         let url = url.as_str().trim_end_matches('/').into();
-        Ok(Self { store: Arc::new(PrefixStore::new(store, prefix)), url, folder: None })
+        Ok(Self {
+            store: Arc::new(PrefixStore::new(store, prefix)),
+            url,
+            folder: None,
+            patience: Arc::default(),
+        })
     }
 
     pub fn memory() -> Self {
-        Self { store: Arc::new(InMemory::new()), url: "memory://lake".into(), folder: None }
+        Self {
+            store: Arc::new(InMemory::new()),
+            url: "memory://lake".into(),
+            folder: None,
+            patience: Arc::default(),
+        }
     }
 
     pub(crate) fn url_of(&self, path: &str) -> String {
@@ -151,12 +200,19 @@ impl Location {
                 store.put_opts(&path, payload, options).await
             });
             match put {
-                Ok(_) => return Ok(true),
-                Err(Error::AlreadyExists { .. }) => return Ok(false),
-                Err(error) if attempt == PUT_ATTEMPTS => {
-                    return Err(error).context(format!("cannot write {}", self.url_of(path)));
+                Ok(_) | Err(Error::AlreadyExists { .. }) => {
+                    if attempt > PUT_ATTEMPTS {
+                        self.patience.resume();
+                    }
+                    return Ok(put.is_ok());
                 }
-                Err(_) => std::thread::sleep(Duration::from_millis(2) * attempt),
+                Err(_) if attempt < PUT_ATTEMPTS => {
+                    std::thread::sleep(Duration::from_millis(2) * attempt);
+                }
+                Err(error) => {
+                    let context = format!("cannot write {}", self.url_of(path));
+                    self.patience.wait(anyhow::Error::new(error).context(context))?;
+                }
             }
             attempt += 1;
         }

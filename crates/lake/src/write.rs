@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
 use rayon::prelude::*;
@@ -22,7 +22,7 @@ const GROUP_BYTES: usize = 64 << 20;
 /// Writes the table's live rows as `shape` has them, with their ids. Rows are sorted in runs of
 /// what fits in memory.
 pub(crate) fn write_files(table: &Table, shape: &Shape) -> Result<Vec<Arc<DataFile>>> {
-    write(table, shape, Vec::new())
+    write(table, shape, Vec::new(), &|| false)
 }
 
 /// Like [`write_files`], for files that will last, and so are worth bloom filters on the columns
@@ -33,10 +33,16 @@ pub(crate) fn rewrite_files(table: &Table) -> Result<Vec<Arc<DataFile>>> {
         table,
         &table.shape,
         keys.map(|column| table.shape.columns[column].name.clone()).collect(),
+        &|| table.lake().is_interrupted(),
     )
 }
 
-fn write(table: &Table, shape: &Shape, keys: Vec<String>) -> Result<Vec<Arc<DataFile>>> {
+fn write(
+    table: &Table,
+    shape: &Shape,
+    keys: Vec<String>,
+    is_unwanted: &dyn Fn() -> bool,
+) -> Result<Vec<Arc<DataFile>>> {
     let hints = Hints { sorted: shape.layout.sort_by.clone(), keys };
     let columns = [table.all_columns(), vec![ROW_ID]].concat();
     let id_field = Field::new(row_id_name(shape), DataType::UInt64, false);
@@ -60,6 +66,7 @@ fn write(table: &Table, shape: &Shape, keys: Vec<String>) -> Result<Vec<Arc<Data
     while waves.peek().is_some() {
         let (mut batches, mut bytes) = (Vec::new(), 0);
         while let Some(wave) = waves.next_if(|_| bytes <= budget_bytes) {
+            ensure!(!is_unwanted(), "the process is stopping");
             let read = wave.par_iter().map(|part| part.read(&columns)?.map(reshape).collect());
             for batch in read.collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten() {
                 bytes += row_bytes(&batch);

@@ -8,6 +8,7 @@
 //! Calls that are not `async` block, and must not be made from async code or from the rayon pool.
 
 mod catalog;
+mod condition;
 mod error;
 mod float_sum;
 mod functions;
@@ -25,6 +26,7 @@ mod totals;
 mod types;
 
 pub use catalog::Catalog;
+pub use condition::Condition;
 pub use datafusion::common::ScalarValue;
 pub use error::{Place, SqlError};
 pub use model::{Clock, Lineage, Model, ModelOptions, Refreshed};

@@ -150,6 +150,10 @@ impl Session {
         futures::executor::block_on(self.query(catalog, sql, params))
     }
 
+    pub(crate) fn state(&self) -> &SessionState {
+        &self.0.state
+    }
+
     pub(crate) fn zone(&self) -> &Arc<str> {
         &self.0.zone
     }

@@ -128,7 +128,12 @@ impl Engine {
             head.number(),
             counted(letters, "dead letter")
         );
-        Ok(Report { messages: vec![summary], ..batch.into() })
+        let pause = self.lake().obstacle().map(|reason| format!("Paused: {reason}"));
+        let health = self.health(&head)?.into_iter().map(|figure| figure.to_string());
+        Ok(Report {
+            messages: [summary].into_iter().chain(health).chain(pause).collect(),
+            ..batch.into()
+        })
     }
 
     pub(super) fn log(&self, when: Option<&str>, limit: usize) -> Result<Report> {

@@ -22,6 +22,7 @@ impl Engine {
             Command::Status => self.status(),
             Command::Log { when, limit } => self.log(when.as_deref(), limit),
             Command::Explain { model } => self.explain(&model),
+            Command::Upkeep(command) => self.upkeep(command),
             Command::Flush => self.flush(),
             Command::Adopt => refuse("a process already writes to this lake, so it is no copy"),
             Command::Drop { table, yes } => self.drop_table(table, yes),
@@ -57,11 +58,11 @@ impl Engine {
 }
 
 /// Ends a command that was asked for something it cannot do.
-fn refuse<T>(reason: impl Into<String>) -> Result<T> {
+pub(crate) fn refuse<T>(reason: impl Into<String>) -> Result<T> {
     Err(Invalid(reason.into()).into())
 }
 
 /// Shows what a command would touch, for the person to agree.
-fn ask_first(rows: RecordBatch, text: String) -> Result<Report> {
+pub(crate) fn ask_first(rows: RecordBatch, text: String) -> Result<Report> {
     Ok(Report { outcome: Outcome::Unconfirmed, messages: vec![text], ..rows.into() })
 }

@@ -146,9 +146,7 @@ impl Job {
     }
 
     fn as_of(&self, name: &str, time: Time) -> Result<Table> {
-        let lake = &self.context.lake;
-        let snapshot = lake.number_at(time)?.map(|number| lake.at(number)).transpose()?;
-        snapshot.and_then(|snapshot| snapshot.table(name).cloned()).with_context(|| {
+        self.context.lake.table_at(name, time)?.with_context(|| {
             format!(
                 "the lake has no history of {name} at {}, which `as_of` needs",
                 self.context.calendar.show(time)

@@ -6,6 +6,7 @@
 
 mod check_sql;
 mod checks;
+mod erasure;
 mod harvest;
 mod interval;
 mod job;
@@ -23,6 +24,7 @@ use anyhow::Result;
 use lakefeed_lake::{Commit, Draft, Snapshot};
 use lakefeed_project::{Model, Project, ProjectError};
 
+pub(crate) use self::erasure::carry_erasure;
 pub(crate) use self::harvest::{RUNS_TABLE, runs_batch};
 pub(crate) use self::interval::{next_interval, wait_query};
 pub(crate) use self::job::Job;

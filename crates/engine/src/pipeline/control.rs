@@ -28,6 +28,15 @@ impl Control {
         self.events.send(Event::Stop).ok();
     }
 
+    /// Makes the loop look at its timers again.
+    pub fn wake(&self) {
+        self.events.send(Event::Task(Box::new(|_| true))).ok();
+    }
+
+    pub fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.turn.try_lock()
+    }
+
     pub fn writer(&self) -> Result<Arc<Writer>> {
         self.writer.upgrade().context(STOPPED)
     }

@@ -9,6 +9,7 @@ use lakefeed_lake::LakeError;
 use super::{Event, Pipeline};
 use crate::calendar::Time;
 use crate::threads;
+use crate::upkeep::Upkeeper;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -88,6 +89,7 @@ impl Pipeline {
     }
 
     pub(super) fn flush_at_end(&mut self) -> Result<()> {
+        self.upkeeper.iter_mut().for_each(Upkeeper::join);
         self.flusher.join();
         self.writer.flush()?;
         self.follow_head()

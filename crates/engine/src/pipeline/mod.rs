@@ -23,6 +23,7 @@ use crate::live::Live;
 use crate::model::{Finished, Models, Outlook, World};
 use crate::report::counted;
 use crate::setup::Context;
+use crate::upkeep::Upkeeper;
 use crate::{Report, Run, selection, summary};
 
 const PROGRESS_PERIOD: Duration = Duration::from_secs(5);
@@ -54,6 +55,7 @@ pub(crate) struct Pipeline {
     sender: Sender<Event>,
     tasks: Vec<Task>,
     flusher: Flusher,
+    upkeeper: Option<Upkeeper>,
     wants_tick: bool,
     is_stopping: bool,
     /// When progress was last reported, or there was none to report.
@@ -85,6 +87,7 @@ impl Pipeline {
             run_id: Uuid::new_v4(),
             tasks: Vec::new(),
             flusher: Flusher::default(),
+            upkeeper: once.map(|once| Upkeeper::new(&context, &control, &writer, once)),
             wants_tick: run.is_some(),
             is_stopping: false,
             reported_at: Instant::now(),
@@ -104,6 +107,8 @@ impl Pipeline {
     pub fn run(mut self) -> Report {
         let result = self.turn_until_done().and_then(|()| self.flush_at_end());
         self.live.is_ready.store(false, Ordering::Relaxed);
+        self.context.lake.interrupt();
+        self.upkeeper.iter_mut().for_each(Upkeeper::join);
         self.flusher.join();
         let report = result.and_then(|()| match &self.run {
             Some(Run { once: true, .. }) if self.is_stopping => {
@@ -128,6 +133,9 @@ impl Pipeline {
             self.tasks = tasks;
             self.tend_sources(&mut waits)?;
             waits.extend(self.flush_when_due()?);
+            if let Some(upkeeper) = self.upkeeper.as_mut().filter(|_| !self.is_stopping) {
+                waits.extend(upkeeper.tend(&self.writer)?);
+            }
             waits.extend(self.report_progress());
 
             let outlook = self.outlook();

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Pipeline, Supervised};
 use crate::stored::{DEFINITIONS, LOADED, RESYNCS};
+use crate::upkeep::keep_erased_out;
 
 /// The longest that a running process keeps records back to fill a tick.
 const LONGEST_GATHERING: Duration = Duration::from_secs(1);
@@ -109,7 +110,10 @@ impl Pipeline {
         for (index, (prepared, loaded)) in &mut results {
             let (world, source) = (&mut self.world, &self.sources[*index].name);
             commit.state.append(&mut prepared.state);
-            prepared.drafts.drain(..).for_each(|draft| world.put(draft, commit));
+            for mut draft in prepared.drafts.drain(..) {
+                keep_erased_out(&self.context, &head, &mut draft)?;
+                world.put(draft, commit);
+            }
             for (table, key) in std::mem::take(&mut prepared.keys) {
                 world.set_key(table, key.into(), commit);
             }

@@ -1,0 +1,117 @@
+//! What keeps a lake level over months: compaction, expiry, and the figures that show it.
+
+mod commands;
+mod erase;
+mod health;
+mod pins;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use lakefeed_lake::{Compacted, Effort, Expired, Writer};
+
+pub use self::commands::UpkeepCommand;
+pub(crate) use self::erase::keep_erased_out;
+pub(crate) use self::health::{Latencies, health_batch};
+use crate::calendar::Time;
+use crate::pipeline::Control;
+use crate::report::counted;
+use crate::setup::Context;
+use crate::threads;
+
+/// The time between rounds while the lake changes, and while it does not.
+const BUSY_PERIOD: Duration = Duration::from_secs(20);
+const IDLE_PERIOD: Duration = Duration::from_secs(1800);
+/// Expiry lists the whole lake, so it runs less often.
+const EXPIRY_PERIOD: Duration = Duration::from_secs(120);
+
+/// Starts rounds of upkeep beside the loop.
+pub(crate) struct Upkeeper {
+    context: Arc<Context>,
+    control: Control,
+    once: bool,
+    running: Option<JoinHandle<()>>,
+    rounds: u64,
+    /// The newest snapshot and the time when the last round started.
+    last_round: (u64, Time),
+    last_expiry: Option<Time>,
+}
+
+impl Upkeeper {
+    pub fn new(context: &Arc<Context>, control: &Control, writer: &Writer, once: bool) -> Self {
+        Self {
+            context: context.clone(),
+            control: control.clone(),
+            once,
+            running: None,
+            rounds: 0,
+            last_round: (writer.head().number(), context.now()),
+            last_expiry: None,
+        }
+    }
+
+    /// Starts a round if one is due, and says when to ask again.
+    pub fn tend(&mut self, writer: &Arc<Writer>) -> Result<Option<Duration>> {
+        let (now, number) = (self.context.now(), writer.head().number());
+        let has_changed = number != self.last_round.0;
+        let period = if has_changed { BUSY_PERIOD } else { IDLE_PERIOD };
+        let wait = (self.last_round.1 + period - now).to_std().unwrap_or_default();
+        // A single run tidies what the runs before it left, and only if it changes the lake anyway.
+        let is_due = if self.once { has_changed && self.rounds == 0 } else { wait.is_zero() };
+        if !is_due || self.running.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            return Ok((!self.once).then_some(if is_due { BUSY_PERIOD } else { wait }));
+        }
+
+        let expires = self.last_expiry.is_none_or(|time| time + EXPIRY_PERIOD <= now);
+        self.last_expiry = if expires { Some(now) } else { self.last_expiry };
+        (self.rounds, self.last_round) = (self.rounds + 1, (number, now));
+        let (context, control, writer) =
+            (self.context.clone(), self.control.clone(), writer.clone());
+        self.running = Some(threads::spawn("upkeep", move || {
+            if let Err(error) =
+                threads::catching(|| round(&context, &control, &writer, expires)).flatten()
+                && !writer.lake().is_interrupted()
+            {
+                tracing::error!("upkeep failed, and will be tried again: {error:#}");
+            }
+            control.wake();
+        })?);
+        Ok((!self.once).then_some(BUSY_PERIOD))
+    }
+
+    /// Waits for the present round.
+    pub fn join(&mut self) {
+        if let Some(thread) = self.running.take() {
+            thread.join().ok();
+        }
+    }
+}
+
+fn round(context: &Context, control: &Control, writer: &Writer, expires: bool) -> Result<()> {
+    for table in writer.head().tables() {
+        let hour = context.now().with_timezone(&context.calendar.0).time();
+        let effort = match &context.project.settings.upkeep.heavy_work {
+            Some(hours) if !hours.contains(hour) => Effort::Light,
+            _ => Effort::Due,
+        };
+        if let Some(Compacted { files_before, files_after, bytes_after, .. }) =
+            writer.compact(table.name(), effort)?
+        {
+            let (files, size) =
+                (counted(files_before as u64, "file"), ByteSize(bytes_after).display().si());
+            tracing::debug!("compacted {files} of {} into {files_after}, of {size}", table.name());
+        }
+    }
+    // A command that is under way may be about to name a snapshot.
+    if let Some(_turn) = expires.then(|| control.try_turn()).flatten() {
+        expire(context, writer)?;
+    }
+    Ok(())
+}
+
+fn expire(context: &Context, writer: &Writer) -> Result<Expired> {
+    writer.expire(context.project.settings.history.0, &pins::pinned(context, &writer.head())?)
+}
