@@ -122,6 +122,15 @@ impl Mapping {
         Ok(self.options.entry.table.key.clone())
     }
 
+    /// Whether the key is the database's, unconverted, so that no two rows of a copy share it.
+    pub fn keeps_own_key(&self) -> bool {
+        let mut columns = self.shape.columns.iter().zip(self.schema.fields());
+        self.options.entry.table.key.is_empty()
+            && columns.all(|(column, field)| {
+                column.data_type == *field.data_type() || !self.shape.key.contains(&column.name)
+            })
+    }
+
     pub fn truncate(&self) -> Action {
         Action::Truncate(match self.options.is_sharded() {
             true => Scope::Where { column: SHARD.into(), value: self.table.to_string() },

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
-use lakefeed_sources::{Action, Checkpoint, Start};
+use lakefeed_sources::{Action, Checkpoint, Scope, Start};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Layout;
@@ -106,7 +106,12 @@ impl Stored {
             }
         };
         if !keeps_rows {
-            steps.push(Action::BeginReplace(lakefeed_sources::Scope::Table));
+            steps.push(Action::BeginReplace(Scope::Table));
+            let mut mappings =
+                selected.tables.iter().map(|table| Mapping::new(table, &selected.options));
+            steps.extend(
+                mappings.all(|mapping| mapping.keeps_own_key()).then_some(Action::DistinctKeys),
+            );
         }
         *self = Self {
             layout: Some(layout),

@@ -56,6 +56,9 @@ pub enum Action {
     /// The rows from here to [`Action::EndReplace`] are the scope's whole content. Stored rows
     /// that equal one of them stay as they are, and the others go.
     BeginReplace(Scope),
+    /// Says that the rows of the open replacement each have a key of their own, so that none needs
+    /// to be looked up.
+    DistinctKeys,
     EndReplace,
     /// Gives the table exactly these columns, for a change that cannot keep the stored rows.
     Recreate {

@@ -45,6 +45,7 @@ pub(crate) struct TableWork {
     origins: Origins,
     deletions: Deletions,
     replacement: Option<Replacement>,
+    has_distinct_keys: bool,
     pending: Vec<Piece>,
     pending_rows: usize,
     /// The changes of columns that the settings asked for, which need no one's consent.
@@ -95,6 +96,7 @@ impl TableWork {
             origins: Origins::new(name),
             deletions: Deletions::open(tick.head, name),
             replacement: None,
+            has_distinct_keys: false,
             pending: Vec::new(),
             pending_rows: 0,
             declared_changes: Vec::new(),
@@ -196,7 +198,12 @@ impl TableWork {
                     Some(Replacement::new(self.scope(tick, &scope)?, &[INGESTED_AT]));
                 Ok(())
             }
+            Action::DistinctKeys => {
+                self.has_distinct_keys = self.replacement.is_some();
+                Ok(())
+            }
             Action::EndReplace => {
+                self.has_distinct_keys = false;
                 if let Some(replacement) = self.replacement.take() {
                     replacement.finish(&mut self.draft);
                 }

@@ -66,7 +66,7 @@ impl TableWork {
         if self.options.guards_drift() && !tick.is_database && !piece.replayed {
             self.watch(&piece);
         }
-        self.apply(tick, &piece, true)
+        self.apply(tick, &piece, !self.has_distinct_keys)
     }
 
     fn watch(&mut self, piece: &Piece) {
