@@ -120,6 +120,17 @@ pub enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Show where a table or a column comes from, and where it goes
+    Lineage {
+        /// Such as dws.sales or dws.sales.gmv
+        #[arg(value_name = "TABLE[.COLUMN]")]
+        name: String,
+        #[arg(long = "as", value_enum, default_value_t)]
+        form: LineageForm,
+        /// A snapshot number, a time or a tag
+        #[arg(long)]
+        at: Option<String>,
+    },
     /// Stop the models. Sources go on
     Pause,
     /// Let the models catch up and go on
@@ -135,6 +146,18 @@ pub enum LetterAction {
     Replay,
     /// Remove them
     Discard,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum LineageForm {
+    /// One row for each step
+    #[default]
+    Rows,
+    /// A flowchart
+    Mermaid,
+    /// One job event a line
+    Openlineage,
 }
 
 impl Command {
@@ -166,9 +189,10 @@ impl Command {
             | Self::Explain { .. }
             | Self::Plan
             | Self::Test
-            | Self::Sql { .. }
             | Self::Upkeep(UpkeepCommand::Backup { .. })
+            | Self::Lineage { .. }
             | Self::Diff { .. } => false,
+            Self::Sql { query, .. } => crate::commands::statement::parse(query).is_some(),
             Self::DeadLetters { action, .. } => *action != LetterAction::List,
             Self::Verify { source, .. } => *source,
             _ => true,

@@ -66,6 +66,12 @@ impl Engine {
         for table in table_rows(self, &head).unwrap_or_default() {
             let labels = [("table", table.name.as_str())];
             let age = table.updated_at.map(|time| (self.context.now() - time).as_seconds_f64());
+            add(
+                "lakefeed_model_refresh_seconds",
+                "How long the last refresh took.",
+                &labels,
+                table.refresh_seconds,
+            );
             add("lakefeed_table_rows", "Rows in the table.", &labels, table.rows.and_then(count));
             add("lakefeed_table_age_seconds", "Time since the table changed.", &labels, age);
             add(

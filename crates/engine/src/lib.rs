@@ -23,10 +23,12 @@ mod setup;
 mod stored;
 mod summary;
 mod system;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod upkeep;
 
-pub use command::{Command, LetterAction};
+pub use command::{Command, LetterAction, LineageForm};
 pub use figures::Figure;
 pub use handle::{Engine, execute};
 pub use query::{Answer, Query};

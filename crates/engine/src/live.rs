@@ -36,8 +36,9 @@ pub(crate) struct SourceStatus {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum SourceState {
+    /// No process runs it.
     #[default]
-    Stopped,
+    Idle,
     Running,
     Retrying,
     /// It has reached its end.
@@ -53,6 +54,8 @@ pub(crate) struct Totals {
     pub flushes: u64,
     /// By stage of a tick, and for flushes.
     pub time: BTreeMap<&'static str, Duration>,
+    /// By model, how long its last run with something to do took.
+    pub refreshes: BTreeMap<String, Duration>,
     /// By source table.
     pub counts: BTreeMap<String, Counts>,
 }
@@ -112,7 +115,7 @@ impl SourceStatus {
 impl SourceState {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Stopped => "stopped",
+            Self::Idle => "idle",
             Self::Running => "running",
             Self::Retrying => "retrying",
             Self::Finished => "finished",

@@ -39,7 +39,7 @@ impl Engine {
     pub async fn query(&self, query: Query) -> Result<Answer> {
         let (Query { sql, params, at, readable }, started) = (query, Instant::now());
         let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
-        let reads_storage = at.is_some() || sql.contains('@') || !self.is_writer();
+        let reads_storage = at.is_some() || !self.is_writer();
         let (engine, text) = (self.clone(), sql.clone());
         let prepare = move || {
             let snapshot = engine.snapshot_at(at.as_deref())?;
@@ -112,15 +112,14 @@ impl Engine {
         })
     }
 
-    /// What one statement can name, with each `schema."table@when"` in it.
+    /// What one statement can name.
     pub(crate) fn catalog_for(
         &self,
         snapshot: &Arc<Snapshot>,
         sql: &str,
         readable: Option<&[String]>,
     ) -> Result<Catalog> {
-        let needs_names = readable.is_some() || sql.contains('@');
-        let references = needs_names.then(|| lakefeed_sql::references(sql).ok()).flatten();
+        let references = readable.and_then(|_| lakefeed_sql::references(sql).ok());
         let names: Vec<String> =
             references.iter().flatten().map(|used| used.name.clone()).collect();
         // A readable view may read any table, so a query that names nothing else gets them all.
@@ -141,13 +140,8 @@ impl Engine {
         views(snapshot)
             .filter(|(name, _)| may_read(limit, name))
             .for_each(|(name, sql)| catalog.add_view(name, sql));
-        for name in &names {
-            if let Some((table, when)) =
-                name.split_once('@').filter(|(table, _)| may_read(readable, table))
-            {
-                catalog.add_table(name, table_in(&*self.snapshot_at(Some(when))?, table)?, &[]);
-            }
-        }
+        let engine = self.clone();
+        catalog.set_history(move |table, when| table_in(&*engine.snapshot_at(Some(when))?, table));
         Ok(catalog)
     }
 }

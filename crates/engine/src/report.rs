@@ -11,6 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 pub struct Report {
     /// For standard output.
     pub rows: Option<Rows>,
+    /// For standard output too, as it is.
+    pub text: Option<String>,
     /// For standard error.
     pub messages: Vec<String>,
     pub outcome: Outcome,

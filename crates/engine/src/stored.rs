@@ -29,6 +29,8 @@ pub(crate) const RESYNCS: Shelf<String> = Shelf::named("resyncs");
 pub(crate) const PLAIN: Shelf<Time> = Shelf::named("plain_tables");
 /// By table, who last let through what held it, and what that was.
 pub(crate) const ACCEPTS: Shelf<(String, Time, String)> = Shelf::named("accepts");
+/// By model, why its file was not taken.
+pub(crate) const REFUSED: Shelf<String> = Shelf::named("refused_files");
 /// By name, the snapshot.
 pub(crate) const TAGS: Shelf<u64> = Shelf::named("tags");
 /// Under [`ALL_MODELS`], why they are paused.

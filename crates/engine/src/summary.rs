@@ -4,13 +4,15 @@ use anyhow::Result;
 use itertools::Itertools;
 use lakefeed_lake::Snapshot;
 use lakefeed_project::OnFail;
+use serde::{Deserialize, Serialize};
 
 use crate::live::{Live, SourceState};
 use crate::pipeline::Pipeline;
 use crate::report::counted;
-use crate::stored::{STANDINGS, State};
+use crate::stored::{REFUSED, STANDINGS, State};
 use crate::{Outcome, Report};
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Trouble {
     /// The table or source.
     pub subject: String,
@@ -21,6 +23,8 @@ pub(crate) struct Trouble {
     pub outcome: Outcome,
     /// The command to run next.
     pub next: String,
+    /// The source that reported it, if only a running one can.
+    pub source: Option<String>,
 }
 
 pub(crate) fn of_run(pipeline: &Pipeline) -> Result<Report> {
@@ -42,14 +46,12 @@ pub(crate) fn of_run(pipeline: &Pipeline) -> Result<Report> {
             ));
         }
     }
-    pipeline
-        .models
-        .problems()
-        .for_each(|problem| report.note(Outcome::Invalid, format!("error: {problem}")));
     let selection = pipeline.models.selection.as_ref();
     let head = &pipeline.world.head;
     report.add_troubles(source_troubles(&pipeline.live));
-    report.add_tables(head, |name| selection.is_none_or(|names| names.contains(name)))?;
+    report.add_tables(head, |name| {
+        selection.is_none_or(|names| names.contains(name) || REFUSED.has(head, name))
+    })?;
     report.messages.push(format!("The lake is at snapshot {}.", head.number()));
     Ok(report)
 }
@@ -94,6 +96,7 @@ pub(crate) fn source_troubles(live: &Live) -> Vec<Trouble> {
                 message,
                 outcome,
                 next,
+                source: Some(name.clone()),
             });
         };
         if let Some(error) = &status.error {
@@ -140,6 +143,7 @@ pub(crate) fn table_troubles(snapshot: &Snapshot) -> Result<Vec<Trouble>> {
             message,
             outcome,
             next: next.into(),
+            source: None,
         });
     };
     for (table, reason) in lakefeed_ingest::holds(snapshot) {
@@ -151,6 +155,9 @@ pub(crate) fn table_troubles(snapshot: &Snapshot) -> Result<Vec<Trouble>> {
             &next,
             format!("the dependants of {table} are held: {reason}"),
         );
+    }
+    for (name, problem) in REFUSED.all(snapshot)? {
+        add(&name, "file", Outcome::Invalid, "lakefeed check", problem);
     }
     let show_checks = "lakefeed sql \"select * from system.checks where not passed\"";
     for (name, standing) in STANDINGS.all(snapshot)? {

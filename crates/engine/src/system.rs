@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use anyhow::Result;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use itertools::Itertools;
 use lakefeed_lake::{FileInfo, Record, RecordKind, Snapshot};
 use lakefeed_project::OnFail;
 use lakefeed_sources::Progress;
@@ -15,9 +16,10 @@ use serde_json::{Map, Value};
 use crate::Engine;
 use crate::calendar::Time;
 use crate::columns::{Columns, json_rows};
+use crate::commands::lineage::{edges, edges_batch};
 use crate::model::{RUNS_TABLE, runs_batch};
 use crate::stored::{
-    CheckResult, DEFINITIONS, LOADED, PLAIN, RESYNCS, STANDINGS, TAGS, user_tables,
+    CheckResult, DEFINITIONS, LOADED, PLAIN, REFUSED, RESYNCS, STANDINGS, TAGS, user_tables,
 };
 use crate::upkeep::health_batch;
 
@@ -35,6 +37,7 @@ static TABLES: LazyLock<Vec<(&str, SchemaRef, Builder)>> = LazyLock::new(|| {
         ("system.sources", |at| sources(&rows(at, source_rows)?)),
         ("system.checks", |at| checks(&rows(at, check_rows)?)),
         ("system.quarantine", |at| quarantine(&rows(at, quarantined_rows)?)),
+        ("system.lineage", |at| edges_batch(&rows(at, edges)?)),
         // Stands in until the first run creates the table.
         (RUNS_TABLE, |_| runs_batch(&[])),
     ];
@@ -123,6 +126,7 @@ pub(crate) struct TableRow {
     pub state: &'static str,
     pub rows: Option<u64>,
     pub refresh: Option<&'static str>,
+    pub refresh_seconds: Option<f64>,
     pub version: Option<u64>,
     pub updated_at: Option<Time>,
     /// A snapshot at which its inputs were as it read them, if they have moved on.
@@ -134,9 +138,10 @@ pub(crate) struct TableRow {
 
 pub(crate) fn table_rows(engine: &Engine, snapshot: &Snapshot) -> Result<Vec<TableRow>> {
     let (definitions, mut standings) = (DEFINITIONS.all(snapshot)?, STANDINGS.all(snapshot)?);
-    let mut holds = lakefeed_ingest::holds(snapshot);
+    let (mut holds, mut refused) = (lakefeed_ingest::holds(snapshot), REFUSED.all(snapshot)?);
     let stored = user_tables(snapshot).map(|table| table.name().to_owned());
-    let names: BTreeSet<String> = stored.chain(standings.keys().cloned()).collect();
+    let names: BTreeSet<String> =
+        stored.chain(standings.keys().chain(refused.keys()).cloned()).collect();
     let row = |name: String| {
         let (table, standing) = (snapshot.table(&name), standings.remove(&name));
         let header = definitions.get(&name).map(|model| &model.header);
@@ -158,6 +163,19 @@ pub(crate) fn table_rows(engine: &Engine, snapshot: &Snapshot) -> Result<Vec<Tab
             (.., Some(standing)) => (standing.state.name(), standing.reason.clone()),
             _ => ("current", None),
         };
+        let (state, detail) = match refused.remove(&name) {
+            Some(problem) if standing.is_none() && table.is_none() => ("invalid", Some(problem)),
+            Some(problem) => (
+                state,
+                Some(
+                    detail
+                        .into_iter()
+                        .chain([format!("its file was not taken: {problem}")])
+                        .join("; "),
+                ),
+            ),
+            None => (state, detail),
+        };
         let built = standing.as_ref().and_then(|standing| standing.built.as_ref());
         TableRow {
             kind: match header {
@@ -170,6 +188,13 @@ pub(crate) fn table_rows(engine: &Engine, snapshot: &Snapshot) -> Result<Vec<Tab
             refresh: built
                 .filter(|_| is_model && table.is_some())
                 .map(|built| if built.incremental { "incremental" } else { "full" }),
+            refresh_seconds: engine
+                .live
+                .totals
+                .lock()
+                .refreshes
+                .get(&name)
+                .map(std::time::Duration::as_secs_f64),
             version: table.map(|table| table.version()),
             updated_at: table.and_then(|table| engine.time_of(table.version())),
             as_of: standing.and_then(|standing| standing.inputs_at.into_values().max()),
@@ -190,6 +215,7 @@ fn tables(rows: &[TableRow]) -> Result<RecordBatch> {
         .text("state", |row| row.state)
         .count("rows", |row| row.rows)
         .maybe_text("refresh", |row| row.refresh)
+        .number("refresh_seconds", |row| row.refresh_seconds)
         .count("table_version", |row| row.version)
         .time("updated_at", |row| row.updated_at)
         .count("as_of_snapshot", |row| row.as_of)

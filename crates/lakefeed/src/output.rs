@@ -30,6 +30,10 @@ pub fn report(report: Report, format: Format) -> Result<Outcome> {
     {
         return Err(error);
     }
+    if let Some(text) = report.text {
+        // A reader that has left, as with `| head`, is no failure.
+        writeln!(std::io::stdout(), "{text}").ok();
+    }
     for message in report.messages {
         eprintln!("{message}");
     }

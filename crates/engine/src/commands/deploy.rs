@@ -46,13 +46,7 @@ impl Engine {
             pipeline.wake_models().apply(&project);
             Ok(())
         })?;
-        let mut report = self.follow_through(&names, report)?;
-        let problems =
-            self.control()?.until(|pipeline| Ok(Some(pipeline.models.problems().collect_vec())))?;
-        problems
-            .into_iter()
-            .for_each(|problem| report.note(Outcome::Invalid, format!("error: {problem}")));
-        Ok(report)
+        self.follow_through(&names, report)
     }
 
     /// Also gives the models that the files change.

@@ -3,8 +3,11 @@
 mod deploy;
 mod history;
 mod inspect;
+pub(crate) mod lineage;
 mod mend;
 mod model_tests;
+mod plain;
+pub(crate) mod statement;
 mod tables;
 mod verify;
 
@@ -39,6 +42,7 @@ impl Engine {
             Command::Tag { name, when, delete } => self.tag(name, when.as_deref(), delete),
             Command::Diff { table, from, to } => self.diff(&table, &from, to.as_deref()),
             Command::Rollback { when, yes } => self.rollback(&when, yes),
+            Command::Lineage { name, form, at } => self.lineage(&name, form, at.as_deref()),
             Command::Pause => self.pause(),
             Command::Resume => self.resume(),
         }

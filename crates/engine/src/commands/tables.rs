@@ -13,10 +13,6 @@ use crate::stored::{DEFINITIONS, KEYS, LOADED, PLAIN, RESYNCS, STANDINGS};
 use crate::{Engine, Report};
 
 impl Engine {
-    pub(super) fn sql(&self, sql: &str, at: Option<&str>) -> Result<Report> {
-        self.select(sql, Vec::new(), at)
-    }
-
     pub(super) fn flush(&self) -> Result<Report> {
         let control = self.control()?;
         let number = control.writer()?.flush()?.number();

@@ -71,7 +71,7 @@ impl Tally {
 const DIFFERS: &str = "differs";
 
 /// A result and its detail.
-struct Verdict(&'static str, String);
+pub(crate) struct Verdict(pub &'static str, pub String);
 
 impl Engine {
     pub(super) fn verify(&self, tables: &[String]) -> Result<Report> {
@@ -87,16 +87,26 @@ impl Engine {
             }
         };
         let mut verdicts = vec![("files".to_owned(), files)];
-        let rehearsal = Rehearsal::new(&self.context, &head, &Definitions::new())?;
+        verdicts.extend(self.verify_models(tables, &head)?);
+        report(&verdicts)
+    }
+
+    pub(crate) fn verify_models(
+        &self,
+        tables: &[String],
+        head: &Snapshot,
+    ) -> Result<Vec<(String, Verdict)>> {
+        let mut verdicts = Vec::new();
+        let rehearsal = Rehearsal::new(&self.context, head, &Definitions::new())?;
         for unit in rehearsal.units.iter().filter(|unit| !unit.is_source && !unit.header().view) {
             if tables.is_empty() || tables.iter().any(|name| name == unit.name()) {
                 let verdict = self
-                    .verify_model(unit, &head)
+                    .verify_model(unit, head)
                     .with_context(|| format!("cannot verify {}", unit.name()))?;
                 verdicts.push((unit.name().into(), verdict));
             }
         }
-        report(&verdicts)
+        Ok(verdicts)
     }
 
     /// Runs the model's query on its inputs as it last read them.

@@ -13,7 +13,7 @@ use super::wave::{Entry, Finished, Stage};
 use super::{Models, Retry, RetryWhen, World};
 use crate::calendar::{Span, Time};
 use crate::columns::Columns;
-use crate::stored::{Cause, DEFINITIONS, Fault, KEYS, STANDINGS, State};
+use crate::stored::{Cause, DEFINITIONS, Fault, KEYS, REFUSED, STANDINGS, State};
 
 pub(crate) const RUNS_TABLE: &str = "system.runs";
 
@@ -47,12 +47,20 @@ pub(crate) fn runs_batch(runs: &[Run]) -> Result<RecordBatch> {
 }
 
 impl Models {
-    pub fn harvest(&mut self, world: &mut World, commit: &mut Commit) -> Result<()> {
-        let mut runs = Vec::new();
+    /// Gives the time that each run with something to do has taken.
+    pub fn harvest(
+        &mut self,
+        world: &mut World,
+        commit: &mut Commit,
+    ) -> Result<Vec<(String, Duration)>> {
+        let (mut runs, mut times) = (Vec::new(), Vec::new());
         for mut entry in self.take_ripe() {
             match std::mem::replace(&mut entry.stage, Stage::Needless) {
                 Stage::Finished(finished) => {
                     runs.extend(self.run_row(&entry, &finished));
+                    times.extend(
+                        finished.made.has_worked.then(|| (entry.unit.name().into(), finished.took)),
+                    );
                     self.absorb(entry, *finished, world, commit);
                 }
                 _ => {
@@ -72,7 +80,25 @@ impl Models {
         }
         self.forget_removed(commit);
         self.record_standings(world, commit);
-        Ok(())
+        self.record_refusals(world, commit);
+        Ok(times)
+    }
+
+    fn record_refusals(&self, world: &World, commit: &mut Commit) {
+        if !self.has_applied {
+            return;
+        }
+        let (stored, refused) = (world.head.state(REFUSED.namespace), self.refusals());
+        commit.state.extend(
+            stored
+                .keys()
+                .filter(|name| !refused.contains_key(*name))
+                .map(|name| REFUSED.remove(name)),
+        );
+        let new = refused
+            .iter()
+            .filter(|(name, problem)| stored.get(*name).is_none_or(|old| **old != **problem));
+        commit.state.extend(new.map(|(name, problem)| REFUSED.set(name, problem)));
     }
 
     /// Runs that a time or a person asked for are listed. Those that follow changes are not.
@@ -239,7 +265,7 @@ impl Models {
 
     /// Forgets a model that never ran once its file is gone, and a source's removed checks.
     fn forget_removed(&mut self, commit: &mut Commit) {
-        if self.slots.len() == self.units.len() || self.selection.is_some() {
+        if self.slots.len() == self.units.len() || !self.has_applied {
             return;
         }
         let entries = self.waves.iter().flat_map(|wave| &wave.entries).map(|entry| &entry.unit);

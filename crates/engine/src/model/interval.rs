@@ -77,6 +77,7 @@ impl Job {
                 self.made.built.ran_at = Some(self.now);
             }
             self.made.built.covered.insert(span);
+            self.made.has_worked = true;
         }
         self.filled(draft, None);
         Ok(target)

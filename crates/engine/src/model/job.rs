@@ -71,6 +71,8 @@ pub(crate) struct Made {
     pub checks: Vec<CheckResult>,
     /// A timed model that was not due stays with the inputs that it had.
     pub kept_inputs: bool,
+    /// Some step had changes to follow.
+    pub has_worked: bool,
     /// When the clock alone calls for another run.
     pub again_at: Option<Time>,
 }
@@ -232,6 +234,7 @@ impl Job {
         let mut state = state.collect::<anyhow::Result<Vec<_>>>()?;
         let before = by_changes.then(|| self.unit.catalog(&self.before, &self.keys));
         compiled.refresh(before.as_ref(), &self.catalog(), self.now, &mut table, &mut state)?;
+        self.made.has_worked = true;
         self.filled(table, compiled.key());
         for draft in state {
             self.made.built.hidden.insert(draft.name().into());

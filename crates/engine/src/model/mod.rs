@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lakefeed_lake::{Commit, Draft, Snapshot};
-use lakefeed_project::{Model, Project, ProjectError};
+use lakefeed_project::{Model, Project};
 
 pub(crate) use self::erasure::carry_erasure;
 pub(crate) use self::harvest::{RUNS_TABLE, runs_batch};
@@ -31,7 +31,7 @@ pub(crate) use self::job::Job;
 use self::job::{Orders, Plans};
 pub(crate) use self::outlook::Outlook;
 pub(crate) use self::rehearsal::Rehearsal;
-pub(crate) use self::unit::{Keys, Tables, Unit, continues, same};
+pub(crate) use self::unit::{Keys, Tables, Unit, continues, digest, same};
 pub(crate) use self::wave::Finished;
 use self::wave::Wave;
 use crate::calendar::{Span, Time};
@@ -93,6 +93,7 @@ pub(crate) struct Models {
     stored: Definitions,
     /// By model, why its file was not taken, apart from what the graph finds.
     rejected: BTreeMap<String, String>,
+    has_applied: bool,
     pub graph: Graph,
     /// The tables that belong to no model, as the units know them.
     base_tables: BTreeSet<String>,
@@ -155,6 +156,7 @@ impl Models {
             files: Definitions::new(),
             stored: Definitions::new(),
             rejected: BTreeMap::new(),
+            has_applied: false,
             graph: Graph::default(),
             base_tables: BTreeSet::new(),
             units: Vec::new(),
@@ -205,7 +207,7 @@ impl Models {
 
     /// Takes the project's files as the definitions to build.
     pub fn apply(&mut self, project: &Project) {
-        self.files = files(project);
+        (self.files, self.has_applied) = (files(project), true);
         self.rejected = project
             .broken_models
             .iter()
@@ -265,12 +267,11 @@ impl Models {
         self.link();
     }
 
-    /// Why files were not taken.
-    pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.rejected
-            .values()
-            .cloned()
-            .chain(self.graph.problems.values().map(ProjectError::to_string))
+    /// By model, why its file was not taken.
+    pub fn refusals(&self) -> BTreeMap<String, String> {
+        let problems =
+            self.graph.problems.iter().map(|(name, problem)| (name.clone(), problem.to_string()));
+        problems.chain(self.rejected.clone()).collect()
     }
 
     /// By table, the columns that each model reads of it.

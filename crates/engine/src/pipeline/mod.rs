@@ -1,5 +1,6 @@
 //! The loop. It runs on one thread, which alone commits, and sleeps until an event or a timer.
 
+mod alerts;
 mod control;
 mod flush;
 mod supervise;
@@ -15,6 +16,7 @@ use itertools::Itertools;
 use lakefeed_lake::{Commit, Writer};
 use uuid::Uuid;
 
+use self::alerts::Alerter;
 pub(crate) use self::control::Control;
 use self::flush::Flusher;
 use self::supervise::Signal;
@@ -56,6 +58,7 @@ pub(crate) struct Pipeline {
     tasks: Vec<Task>,
     flusher: Flusher,
     upkeeper: Option<Upkeeper>,
+    alerter: Alerter,
     wants_tick: bool,
     is_stopping: bool,
     /// When progress was last reported, or there was none to report.
@@ -77,7 +80,7 @@ impl Pipeline {
             None => models.selection = Some(Default::default()),
         }
         if once == Some(false) {
-            models.problems().for_each(|problem| tracing::error!("{problem}"));
+            models.refusals().into_values().for_each(|problem| tracing::error!("{problem}"));
         }
         let control = Control::new(sender.clone(), &writer);
         let mut pipeline = Self {
@@ -88,6 +91,7 @@ impl Pipeline {
             tasks: Vec::new(),
             flusher: Flusher::default(),
             upkeeper: once.map(|once| Upkeeper::new(&context, &control, &writer, once)),
+            alerter: Alerter::default(),
             wants_tick: run.is_some(),
             is_stopping: false,
             reported_at: Instant::now(),
@@ -137,6 +141,12 @@ impl Pipeline {
                 waits.extend(upkeeper.tend(&self.writer)?);
             }
             waits.extend(self.report_progress());
+            waits.extend(self.alert()?);
+            let has_started = !self.wants_tick && self.sources.iter().all(Supervised::has_started);
+            self.live.is_ready.store(
+                !self.is_stopping && (has_started || self.live.is_ready.load(Ordering::Relaxed)),
+                Ordering::Relaxed,
+            );
 
             let outlook = self.outlook();
             let takes = self.has_room();
@@ -147,11 +157,14 @@ impl Pipeline {
                 self.tick()?;
                 continue;
             }
-            self.live.is_ready.store(!self.is_stopping, Ordering::Relaxed);
+
             let is_done = self.run.as_ref().is_some_and(|run| run.once)
                 && self.models.is_idle()
                 && outlook.is_all_settled();
-            if (is_done || self.is_stopping) && self.sources.iter().all(Supervised::is_at_rest) {
+            if (is_done || self.is_stopping)
+                && self.sources.iter().all(Supervised::is_at_rest)
+                && self.has_alerted()?
+            {
                 return Ok(());
             }
             self.wait(waits.into_iter().chain(outlook.wake).min().unwrap_or(Duration::MAX))?;

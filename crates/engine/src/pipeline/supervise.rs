@@ -164,6 +164,15 @@ impl Supervised {
         }
     }
 
+    pub fn has_started(&self) -> bool {
+        !matches!(self.phase, Phase::Starts(_)) || self.failures > 0 || !self.may_start()
+    }
+
+    /// Whether it has reached its present end since it last started.
+    pub fn has_caught_up(&self) -> bool {
+        !self.caught_up.is_empty() || (matches!(self.phase, Phase::Idle) && self.failures == 0)
+    }
+
     pub fn is_loading(&self) -> bool {
         matches!(self.phase, Phase::Running { .. }) && self.caught_up.is_empty() && self.records > 0
     }
@@ -194,7 +203,8 @@ impl Supervised {
             self.wind_up();
         }
         match self.phase {
-            Phase::Starts(time) if self.may_start() => {
+            // Changed settings are applied to its tables first.
+            Phase::Starts(time) if self.may_start() && !self.ingest.has_work() => {
                 let wait = time.checked_duration_since(Instant::now());
                 if wait.is_none() {
                     self.start(head, events.clone())?;
@@ -388,7 +398,11 @@ impl Supervised {
             }
             Phase::Running { stop, .. } => *stop = None,
             Phase::Ending { .. } => {}
-            _ => return self.show(SourceState::Failed, Some(reason)),
+            _ => {
+                tracing::error!("the source {} has stopped: {reason}", self.name);
+                (self.phase, self.failures, self.comparison) = (Phase::Idle, 1, None);
+                return self.show(SourceState::Failed, Some(reason));
+            }
         }
         self.refusal = Some(reason);
     }

@@ -1,7 +1,7 @@
 //! One tick: from what the sources have delivered to one snapshot.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
+
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -47,19 +47,20 @@ impl Pipeline {
         }
         self.models.leave_behind();
         let has_results = self.models.has_results();
-        self.models.harvest(&mut self.world, &mut commit)?;
+        let refreshes = self.models.harvest(&mut self.world, &mut commit)?;
         let modelled = Instant::now();
 
         commit.note = self.note(&commit, &prepared);
         let head = self.writer.commit(commit)?;
         self.live.publish(head.clone());
-        self.live.is_ready.store(!self.is_stopping, Ordering::Relaxed);
+
         let mut totals = self.live.totals.lock();
         for (index, prepared) in &prepared {
             prepared.counts.iter().for_each(|(table, counts)| totals.count(table, *counts));
             self.sources[*index].answer(&prepared.finished, &prepared.abandoned, head.number());
         }
         totals.ticks += 1;
+        totals.refreshes.extend(refreshes);
         totals.spend("ingest", allowance);
         totals.spend("models", modelled - ingested);
         totals.spend("commit", modelled.elapsed());
