@@ -39,7 +39,9 @@ def test_other_engines_read_through_the_catalog(project, server):
     assert server.request("DELETE", "/iceberg/v1/namespaces/ods/tables/stock").status_code == 406
 
     with duckdb_connection("avro", "httpfs", "iceberg") as duck:
-        duck.execute(f"attach '' as lake (type iceberg, endpoint '{server.url}/iceberg', token '{server.token}')")
+        duck.execute(
+            f"attach '' as lake (type iceberg, endpoint '{server.url}/iceberg', token '{server.token}')"
+        )
         assert duck.sql("select id, shelf from lake.ods.stock order by id").fetchall() == expected
 
 

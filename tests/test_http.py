@@ -136,7 +136,9 @@ def test_a_query_answers_as_json_csv_or_arrow(shared):
         {"name": "price", "type": "decimal(20,2)"},
     ]
     assert json.loads(reply.text, parse_float=str)["rows"] == [[1, "123456789012345678.25"]]
-    assert query(shared, sql, {"Accept": "text/csv"}, params=[1]).text == "id,price\n1,123456789012345678.25\n"
+    assert (
+        query(shared, sql, {"Accept": "text/csv"}, params=[1]).text == "id,price\n1,123456789012345678.25\n"
+    )
     stream = query(shared, sql, {"Accept": "application/vnd.apache.arrow.stream"}, params=[1]).content
     assert str(pa.ipc.open_stream(stream).read_all()["price"][0]) == "123456789012345678.25"
 
@@ -164,6 +166,9 @@ ROUTES = [
     ("GET", "/iceberg/v1/namespaces/ods", ["for-posting"]),
     ("GET", "/iceberg/v1/namespaces/ods/tables", ["for-posting"]),
     ("GET", "/iceberg/v1/namespaces/ods/tables/salaries", ["for-posting"]),
+    ("GET", "/v1/console/project", ["for-posting", "for-reading"]),
+    ("GET", "/v1/console/history/ods.salaries", ["for-posting", "for-reading"]),
+    ("GET", "/v1/console/history/ods.salaries/1", ["for-posting", "for-reading"]),
     ("GET", "/metrics", ["for-posting", "for-reading"]),
 ]
 

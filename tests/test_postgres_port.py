@@ -151,7 +151,11 @@ def test_psql_lists_and_describes(server):
     assert {"dws|total|table|lakefeed", "ods|items|table|lakefeed"} <= set(server.psql(r"\d"))
     assert server.psql(r"\d dws.total") == ["items|bigint|||", "dearest|numeric(12,2)|||"]
     assert "dws|lakefeed" in server.psql(r"\dn")
-    assert server.psql("select name from ods.items order by id; show server_version") == ["it's", "tea", "15.0"]
+    assert server.psql("select name from ods.items order by id; show server_version") == [
+        "it's",
+        "tea",
+        "15.0",
+    ]
     columns = "select data_type from information_schema.columns where table_name = 'total' order by 1"
     assert server.psql(columns) == ["bigint", "numeric"]
 

@@ -1,12 +1,13 @@
 //! Read-only SQL at the newest snapshot or a past one.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use lakefeed_lake::{Snapshot, Table};
@@ -56,6 +57,16 @@ impl Engine {
         Ok(Answer { snapshot, schema, batches: rows.chain(end).boxed() })
     }
 
+    /// The type that each placeholder's context gives it, by its name such as `$1`.
+    pub async fn parameter_types(
+        &self,
+        sql: &str,
+        readable: Option<&[String]>,
+    ) -> Result<HashMap<String, Option<DataType>>> {
+        let catalog = self.catalog_for(&self.snapshot(), sql, readable)?;
+        self.context.session.parameter_types(&catalog, sql).await
+    }
+
     /// The name and columns of each table and view that these patterns let a query read.
     pub async fn tables(&self, readable: Option<&[String]>) -> Result<Vec<(String, SchemaRef)>> {
         let snapshot = self.snapshot();
@@ -81,6 +92,12 @@ impl Engine {
             Some(number) if number != head.number() => self.context.lake.at(number).map(Arc::new),
             _ => Ok(head),
         }
+    }
+
+    /// Moves a handle that only reads on to the writer's newest snapshot.
+    pub async fn catch_up(&self) -> Result<()> {
+        let engine = self.clone();
+        threads::unblock(move || engine.newest().map(drop)).await
     }
 
     fn newest(&self) -> Result<Arc<Snapshot>> {

@@ -51,14 +51,7 @@ pub enum Action {
         folder: PathBuf,
     },
     /// Keep every table up to date until stopped
-    Run {
-        /// Read each source to its present end, refresh what is due, flush and exit
-        #[arg(long)]
-        once: bool,
-        /// Only this model; +model adds what it reads, model+ what reads it
-        #[arg(long, requires = "once", value_name = "MODEL")]
-        select: Vec<String>,
-    },
+    Run(RunOptions),
     /// Run one SQL statement, those on standard input, or a shell
     Sql {
         #[arg(allow_hyphen_values = true)]
@@ -71,6 +64,24 @@ pub enum Action {
     Engine(Command),
     /// Print the JSON Schema of lakefeed.yaml
     Schema,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Clone, Default)]
+pub struct RunOptions {
+    /// Read each source to its present end, refresh what is due, flush and exit
+    #[arg(long)]
+    pub once: bool,
+    /// Only this model; +model adds what it reads, model+ what reads it
+    #[arg(long, requires = "once", value_name = "MODEL")]
+    pub select: Vec<String>,
+    /// While another process writes the lake, wait to take over
+    #[arg(long)]
+    pub standby: bool,
+    /// Serve queries on a lake that another process writes
+    #[arg(long, conflicts_with_all = ["once", "standby"])]
+    pub read_only: bool,
 }
 
 #[derive(Args)]

@@ -15,12 +15,13 @@ pub struct Client {
     http: blocking::Client,
     url: String,
     token: Secret,
+    is_local: bool,
 }
 
 impl Client {
     pub fn local(process: RunningProcess) -> Result<Self> {
         let http = ClientBuilder::new().no_proxy().tls_built_in_root_certs(false);
-        Self::new(http, &process.url, process.token.into())
+        Ok(Self { is_local: true, ..Self::new(http, &process.url, process.token.into())? })
     }
 
     pub fn remote(url: &Url, token: Secret) -> Result<Self> {
@@ -28,7 +29,18 @@ impl Client {
     }
 
     fn new(http: ClientBuilder, url: &str, token: Secret) -> Result<Self> {
-        Ok(Self { http: http.timeout(None).build()?, url: url.trim_end_matches('/').into(), token })
+        Ok(Self {
+            http: http.timeout(None).build()?,
+            url: url.trim_end_matches('/').into(),
+            token,
+            is_local: false,
+        })
+    }
+
+    /// Whether the local process closed its port, at a moment when it is safe to ask again.
+    pub fn has_left(&self, error: &anyhow::Error, asked_for_write: bool) -> bool {
+        let Some(error) = error.downcast_ref::<reqwest::Error>() else { return false };
+        self.is_local && if asked_for_write { error.is_connect() } else { error.is_request() }
     }
 
     pub fn execute(&self, command: &Command) -> Result<Report> {

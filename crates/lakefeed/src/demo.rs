@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
-use lakefeed_engine::{Report, Run};
+use lakefeed_engine::Report;
 use lakefeed_project::{Project, SETTINGS_FILE};
+use lakefeed_server::{Button, TOKEN_VARIABLE, stored_token};
 use lakefeed_sources::{HttpSource, Post};
 use serde_json::{Value, json};
 
-use crate::cli::Demo;
-use crate::{output, run, template};
+use crate::cli::{Demo, RunOptions};
+use crate::run::{Running, watch_signals};
+use crate::{output, template};
 
 const PRODUCTS: u32 = 12;
 const CUSTOMERS: u32 = 2000;
@@ -22,6 +24,7 @@ const PAGES: [&str; 6] = ["home", "search", "product", "product", "product", "ca
 const STEP: Duration = Duration::from_millis(250);
 
 pub async fn run(demo: Demo, directory: &Path) -> Result<Report> {
+    let stop_asked = watch_signals()?;
     let scratch = tempfile::Builder::new().prefix("lakefeed-demo-").tempdir()?;
     let folder = demo.folder.map_or_else(|| scratch.path().into(), |name| directory.join(name));
     // Made-up orders must never reach a project of someone's own.
@@ -34,28 +37,46 @@ pub async fn run(demo: Demo, directory: &Path) -> Result<Report> {
     project.settings.listen.http = format!("127.0.0.1:{}", demo.port);
     project.settings.listen.postgres = (demo.port == 0).then(|| "127.0.0.1:0".into());
     let root = project.root.clone();
-    let running = run::start(project, Run::default()).await?;
+    let running = Running::start(project, &RunOptions::default(), buttons()).await?;
 
     let source = |name| {
         let missing = || anyhow::anyhow!("the source `{name}` is gone from {SETTINGS_FILE}");
         running.http_sources.get(name).cloned().ok_or_else(missing)
     };
     let traffic = tokio::spawn(send_traffic(source("orders")?, source("clicks")?));
-    output::print(welcome(&root, running.http_url.as_deref().unwrap_or_default()).as_bytes())?;
-    let report = running.finish().await;
+    output::print(welcome(&root, running.http_url.as_deref().unwrap_or_default())?.as_bytes())?;
+    let report = running.finish(stop_asked).await;
     traffic.abort();
     report
 }
 
-fn welcome(root: &Path, url: &str) -> String {
+/// One order, with a quantity that fails the check of `dwd.orders` and with one that passes.
+fn buttons() -> Vec<Button> {
+    let button = |label, quantity: i32| Button {
+        label,
+        source: "orders",
+        records: json!([{
+            "order_id": 1, "user_id": 1, "product_id": 11, "quantity": quantity,
+            "region": "north", "status": "paid", "created_at": Utc::now(),
+        }]),
+    };
+    vec![button("Send a broken order", -3), button("Correct that order", 3)]
+}
+
+fn welcome(root: &Path, url: &str) -> Result<String> {
+    // A token of the person's own may guard more than this demo, so it is not shown.
+    let is_own = std::env::var_os(TOKEN_VARIABLE).is_some_and(|token| !token.is_empty());
+    let token = stored_token(root)?.filter(|_| !is_own);
+    let login = token.map(|token| format!("#token={}", token.expose())).unwrap_or_default();
     let root = root.display();
-    format!(
+    Ok(format!(
         "
 The demo shop is taking orders. Ctrl-C stops it.
 
+  Console   {url}/{login}
   Project   {root}
-  HTTP      {url}
 
+The console can break an order, to show how a check holds the models below it.
 In another terminal:
 
   lakefeed -C {root} status
@@ -63,7 +84,7 @@ In another terminal:
   lakefeed -C {root} explain dws.sales
 
 "
-    )
+    ))
 }
 
 async fn send_traffic(orders: Arc<HttpSource>, clicks: Arc<HttpSource>) {

@@ -11,13 +11,14 @@ mod shell;
 mod sources;
 mod table;
 mod template;
+mod tidy;
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use lakefeed_engine::{Command, Outcome, Report, Run};
+use clap::{CommandFactory, Parser};
+use lakefeed_engine::{Command, Outcome, Report};
 use lakefeed_project::ProjectError;
 use tokio::runtime::{Builder, Runtime};
 
@@ -47,12 +48,15 @@ fn perform(Cli { options, action }: Cli) -> Result<Outcome> {
     let report = match action {
         Action::Init { folder } => template::init(&options.directory.join(folder))?,
         Action::Demo(demo) => runtime.block_on(demo::run(demo, &options.directory))?,
-        Action::Run { once, select } => {
-            let running = run::start(options.load_project()?, Run { once, select });
-            runtime.block_on(async { running.await?.finish().await })?
-        }
+        Action::Run(how) => runtime.block_on(run::run(options.load_project()?, how))?,
         Action::Schema => {
-            writeln!(std::io::stdout(), "{:#}", lakefeed_project::settings_schema())?;
+            output::print(format!("{:#}\n", lakefeed_project::settings_schema()).as_bytes())?;
+            Report::default()
+        }
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "lakefeed", &mut script);
+            output::print(&script)?;
             Report::default()
         }
         Action::Sql { query, at } => {

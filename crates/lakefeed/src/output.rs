@@ -25,7 +25,7 @@ pub struct ReaderLeft;
 
 pub fn report(report: Report, format: Format) -> Result<Outcome> {
     if let Some(found) = report.rows
-        && let Err(error) = rows(&found.schema, found.batches.into_iter().map(Ok), format)
+        && let Err(error) = rows(&found.schema, found.batches.into_iter().map(Ok), format, "")
         && !error.is::<ReaderLeft>()
     {
         return Err(error);
@@ -45,10 +45,11 @@ pub fn rows(
     schema: &SchemaRef,
     batches: impl Iterator<Item = Result<RecordBatch>>,
     format: Format,
+    null_in_table: &'static str,
 ) -> Result<()> {
     let layout = match format {
         Format::Table => {
-            let mut table = TableEncoder::new(schema);
+            let mut table = TableEncoder::new(schema, null_in_table);
             for batch in batches {
                 print(table.write(&batch?)?.as_bytes())?;
             }

@@ -1,15 +1,22 @@
 //! Runs a command in the running process if there is one, and here if not.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use lakefeed_engine::{Command, Engine, Invalid, Outcome, Query, Setup};
 use lakefeed_server::{RunningProcess, TOKEN_VARIABLE, is_query, stored_token};
 use tokio::runtime::Runtime;
 
-use crate::cli::Options;
+use crate::cli::{Format, Options};
 use crate::client::Client;
 use crate::output::{self, RowStream};
 use crate::sources::Sources;
+use crate::tidy::tidy;
+
+/// How long a command waits for a process that is ending to let go of the lake.
+const EXIT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Session<'a> {
     pub options: &'a Options,
@@ -23,9 +30,20 @@ impl<'a> Session<'a> {
 
     /// Executes a command and prints its report.
     pub fn command(&self, command: Command) -> Result<Outcome> {
-        let report = match self.client(command.prefers_running_process())? {
-            Some(client) => client.execute(&command)?,
-            None => self.runtime.block_on(lakefeed_engine::execute(self.setup()?, command)),
+        let report = loop {
+            let Some(client) = self.client(command.prefers_running_process())? else {
+                break self
+                    .runtime
+                    .block_on(lakefeed_engine::execute(self.setup()?, command.clone()));
+            };
+            match client.execute(&command) {
+                Err(error) if client.has_left(&error, command.writes()) => sleep(EXIT_PAUSE),
+                report => break report?,
+            }
+        };
+        let report = match self.options.format {
+            Format::Table => tidy(report, &command)?,
+            _ => report,
         };
         output::report(report, self.options.format)
     }
@@ -39,13 +57,16 @@ impl<'a> Session<'a> {
         if at.is_some() {
             eprintln!("at snapshot {snapshot}");
         }
-        output::rows(&schema, batches, self.options.format)?;
+        output::rows(&schema, batches, self.options.format, "NULL")?;
         Ok(Outcome::Done)
     }
 
     pub fn query(&self, sql: &str, at: Option<&str>) -> Result<RowStream<'a>> {
         if let Some(client) = self.client(true)? {
-            return client.query(sql, at);
+            match client.query(sql, at) {
+                Err(error) if client.has_left(&error, false) => {}
+                rows => return rows,
+            }
         }
         let runtime = self.runtime;
         let engine = runtime.block_on(Engine::open(self.setup()?))?;

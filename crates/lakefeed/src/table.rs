@@ -14,16 +14,19 @@ const WIDEST_COLUMN: usize = 120;
 pub struct TableEncoder {
     header: Option<Vec<String>>,
     right_aligned: Vec<bool>,
+    null: &'static str,
     widths: Vec<usize>,
     page: Vec<Vec<String>>,
 }
 
 impl TableEncoder {
-    pub fn new(schema: &Schema) -> Self {
+    pub fn new(schema: &Schema, null: &'static str) -> Self {
         let fields = schema.fields();
+        let has_names = fields.iter().any(|field| !field.name().is_empty());
         Self {
-            header: Some(fields.iter().map(|field| printable(field.name())).collect()),
+            header: has_names.then(|| fields.iter().map(|field| printable(field.name())).collect()),
             right_aligned: fields.iter().map(|field| field.data_type().is_numeric()).collect(),
+            null,
             widths: vec![0; fields.len()],
             page: Vec::new(),
         }
@@ -34,7 +37,7 @@ impl TableEncoder {
         let mut columns = CellText::of(batch)?;
         for row in 0..batch.num_rows() {
             let cells =
-                columns.iter_mut().map(|cell| Ok(printable(cell.get(row)?.unwrap_or("NULL"))));
+                columns.iter_mut().map(|cell| Ok(printable(cell.get(row)?.unwrap_or(self.null))));
             self.page.push(cells.collect::<Result<_>>()?);
         }
         Ok(if self.page.len() >= PAGE_ROWS { self.finish() } else { String::new() })

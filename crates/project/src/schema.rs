@@ -163,7 +163,10 @@ fn conform_entries(
 }
 
 fn unknown_key(key: &str, properties: &Value) -> String {
-    let likeness = |valid: &&String| strsim::jaro_winkler(key, valid);
+    // A slip of the fingers is found by its edits, and a wrong word by what it shares.
+    let likeness = |valid: &&String| {
+        strsim::jaro_winkler(key, valid) - strsim::damerau_levenshtein(key, valid).min(3) as f64
+    };
     let valid = properties.as_object().into_iter().flat_map(Map::keys);
     match valid.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         Some(nearest) => format!("unknown key `{key}`; the nearest valid key is `{nearest}`"),

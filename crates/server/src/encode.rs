@@ -112,6 +112,14 @@ impl RowEncoder {
     }
 }
 
+pub(crate) fn json_objects(batch: &RecordBatch) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    let mut encoder = RowEncoder::start(Layout::JsonObjects, batch.schema_ref(), &mut text)?;
+    encoder.write(batch, &mut text)?;
+    encoder.finish(&mut text)?;
+    Ok(text)
+}
+
 /// A repeated name gets a number, since a JSON reader would keep only one of the columns.
 fn object_keys(schema: &Schema) -> Result<Vec<Vec<u8>>> {
     let mut taken = HashSet::new();

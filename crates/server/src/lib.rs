@@ -1,6 +1,6 @@
 //! The ports of a running project.
 //!
-//! [`Ports::bind`] claims them before the engine starts, so that a busy port stops the process
+//! [`Ports`] claims them before the engine starts, so that a busy port stops the process
 //! before it has touched the lake. Nothing here knows how a tick works.
 
 mod access;
@@ -16,6 +16,6 @@ mod sql_text;
 pub use access::{TOKEN_VARIABLE, stored_token};
 pub use encode::{CellText, Layout, RowEncoder};
 pub use http::{ARROW_STREAM, SNAPSHOT_HEADER};
-pub use ports::{Ports, Served, Serving};
-pub use process::RunningProcess;
+pub use ports::{Button, Ports, Served, Serving};
+pub use process::{AlreadyRunning, RunningProcess};
 pub use sql_text::{is_query, split_statements};

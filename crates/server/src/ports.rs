@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,11 +23,12 @@ use crate::queries::Queries;
 const GRACE: Duration = Duration::from_secs(5);
 
 /// Ports that are bound and not yet served. Clients that connect meanwhile wait.
+#[derive(Default)]
 pub struct Ports {
-    announcement: File,
-    /// For commands on this machine.
-    control: Port,
-    public: Option<Port>,
+    announcement: Option<File>,
+    ports: Vec<Port>,
+    pub http_url: Option<String>,
+    pub postgres_address: Option<SocketAddr>,
 }
 
 struct Port {
@@ -41,42 +43,43 @@ pub struct Served {
     pub engine: Engine,
     /// By name.
     pub http_sources: BTreeMap<String, Arc<HttpSource>>,
+    pub buttons: Vec<Button>,
+}
+
+/// A button on the console's first page, which posts these records to a source.
+#[derive(Clone, serde::Serialize)]
+pub struct Button {
+    pub label: &'static str,
+    pub source: &'static str,
+    pub records: serde_json::Value,
 }
 
 pub struct Serving {
-    _announcement: File,
+    _announcement: Option<File>,
     closing: CancellationToken,
     tasks: JoinSet<()>,
 }
 
 impl Ports {
-    /// Binds the port for local commands, and with `public` those of `listen`.
-    pub async fn bind(project: &Project, public: bool) -> Result<Self> {
+    /// Binds the port by which commands on this machine reach the project's writer.
+    pub async fn announce(&mut self, project: &Project) -> Result<()> {
         let token = random_token();
         let listener = HttpListener::new(TcpListener::bind("127.0.0.1:0").await?, None);
-        let process = RunningProcess {
-            pid: std::process::id(),
-            url: listener.url()?,
-            token: token.expose().into(),
-        };
-        Ok(Self {
-            announcement: process.announce(&project.root, project.env.as_deref()).await?,
-            control: Port {
-                listener,
-                postgres: None,
-                tokens: Arc::new(Tokens::only(token)),
-                query_timeout: None,
-            },
-            public: if public { Some(Port::public(project).await?) } else { None },
-        })
+        let (pid, url) = (std::process::id(), listener.url()?);
+        let process = RunningProcess { pid, url, token: token.expose().into() };
+        self.announcement = Some(process.announce(&project.root, project.env.as_deref()).await?);
+        let tokens = Arc::new(Tokens::only(token));
+        self.ports.push(Port { listener, postgres: None, tokens, query_timeout: None });
+        Ok(())
     }
 
-    pub fn http_url(&self) -> Option<String> {
-        self.public.as_ref()?.listener.url().ok()
-    }
-
-    pub fn postgres_address(&self) -> Option<std::net::SocketAddr> {
-        self.public.as_ref()?.postgres.as_ref()?.local_addr().ok()
+    /// Binds the ports of `listen`.
+    pub async fn listen(&mut self, project: &Project) -> Result<()> {
+        let port = Port::public(project).await?;
+        self.http_url = Some(port.listener.url()?);
+        self.postgres_address = port.postgres.as_ref().map(TcpListener::local_addr).transpose()?;
+        self.ports.push(port);
+        Ok(())
     }
 
     pub fn serve(self, served: Served) -> Serving {
@@ -84,7 +87,7 @@ impl Ports {
         let queries = Queries::new(served.engine.clone());
         let closing = CancellationToken::new();
         let mut tasks = JoinSet::new();
-        for port in self.public.into_iter().chain([self.control]) {
+        for port in self.ports {
             let Port { listener, postgres, tokens, query_timeout } = port;
             let (queries, closing) = (queries.with_timeout(query_timeout), closing.clone());
             if let Some(tcp) = postgres {

@@ -20,6 +20,10 @@ pub struct RunningProcess {
     pub token: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("process {0} is already running this project, and a lake has one writer")]
+pub struct AlreadyRunning(u32);
+
 impl RunningProcess {
     pub fn find(root: &Path, env: Option<&str>) -> Option<Self> {
         let file = File::open(path(root, env)).ok()?;
@@ -39,7 +43,7 @@ impl RunningProcess {
                 Err(TryLockError::WouldBlock) => {}
             }
             if let Some(Self { pid, .. }) = Self::find(root, env) {
-                bail!("process {pid} is already running this project, and a lake has one writer");
+                bail!(AlreadyRunning(pid));
             }
             // A command is looking at the file just now.
             tokio::time::sleep(Duration::from_millis(5)).await;

@@ -1,18 +1,24 @@
 //! Served queries, within limits on their number and their time.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use arrow::datatypes::DataType;
 use futures::StreamExt;
-use lakefeed_engine::{Answer, Command, Engine, Query, Report};
+use lakefeed_engine::{Answer, Command, Engine, Invalid, Query, Report};
 use lakefeed_project::Period;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::sql_text::count_operators;
+
 /// Further queries wait their turn, within their time limit.
 const RUNNING_AT_ONCE: usize = 64;
+const MOST_OPERATORS: usize = 2000;
+const NO_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the query ran for longer than `query_timeout`, which is {0}")]
@@ -28,7 +34,7 @@ pub(crate) struct Queries {
 impl Queries {
     pub fn new(engine: Engine) -> Self {
         let turns = Arc::new(Semaphore::new(RUNNING_AT_ONCE));
-        Self { engine, turns, timeout: Duration::from_secs(u32::MAX.into()) }
+        Self { engine, turns, timeout: NO_TIMEOUT }
     }
 
     pub fn with_timeout(&self, timeout: Option<Duration>) -> Self {
@@ -42,7 +48,26 @@ impl Queries {
         task.await.unwrap_or_else(|error| anyhow::Error::from(error).into())
     }
 
+    /// Planning cannot be interrupted, and takes time and stack with the depth of a query.
+    pub fn check_size(&self, sql: &str) -> Result<()> {
+        let message =
+            || format!("a query is limited to {MOST_OPERATORS} operators, joins and unions");
+        let is_limited = self.timeout != NO_TIMEOUT;
+        anyhow::ensure!(!is_limited || count_operators(sql) <= MOST_OPERATORS, Invalid(message()));
+        Ok(())
+    }
+
+    /// What each `$n` is compared with or assigned to. A faulty query fails when it runs instead.
+    pub async fn parameter_types(
+        &self,
+        sql: &str,
+        readable: Option<&[String]>,
+    ) -> HashMap<String, Option<DataType>> {
+        self.engine.parameter_types(sql, readable).await.unwrap_or_default()
+    }
+
     pub async fn run(&self, query: Query) -> Result<Answer> {
+        self.check_size(&query.sql)?;
         self.run_with(|engine| async move { engine.query(query).await }).await
     }
 

@@ -64,3 +64,16 @@ pub fn is_query(sql: &str) -> bool {
     let first = tokens(sql).find(|token| *token != "(").unwrap_or_default();
     ["select", "with", "from", "values"].iter().any(|word| word.eq_ignore_ascii_case(first))
 }
+
+/// How many tokens can deepen the statement's tree. A sign in front of a list item does not.
+pub(crate) fn count_operators(sql: &str) -> usize {
+    const WORDS: &str = "and or xor not is in like ilike similar between at collate div join union intersect except";
+    let mut starts_item = false;
+    let deepens = |token: &&str| {
+        let is_sign = *token == "-" && starts_item;
+        starts_item = matches!(*token, "," | "(");
+        let is_symbol = token.len() == 1 && "+-*/%|&^~<>=:[@#?!".contains(token);
+        (is_symbol && !is_sign) || WORDS.split(' ').any(|word| word.eq_ignore_ascii_case(token))
+    };
+    tokens(sql).filter(deepens).count()
+}

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use arrow::datatypes::DataType;
 use chrono_tz::Tz;
 use datafusion::catalog::{CatalogProviderList, MemoryCatalogProviderList};
 use datafusion::common::ScalarValue;
@@ -138,6 +139,20 @@ impl Session {
             Rows::start(&provider.session, state, plan, schema).await
         };
         self.threads().spawn(start).await?
+    }
+
+    /// The type that each placeholder's context gives it, by its name such as `$1`.
+    pub async fn parameter_types(
+        &self,
+        catalog: &Catalog,
+        sql: &str,
+    ) -> Result<HashMap<String, Option<DataType>>> {
+        let (provider, sql) = (Provider::new(self, catalog), sql.to_owned());
+        let infer = async move {
+            let (_, plan) = provider.plan(parse::statement(&sql)?).await?;
+            Ok(plan.get_parameter_types()?)
+        };
+        self.threads().spawn(infer).await?
     }
 
     /// [`Self::query`] for callers outside async code.

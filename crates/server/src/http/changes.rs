@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::{Caller, Refusal, Shared, blocking, sql::describe_columns};
-use crate::{Layout, RowEncoder};
+use crate::encode::json_objects;
 
 const MOST_STREAMS: usize = 500;
 static SEATS: Semaphore = Semaphore::const_new(MOST_STREAMS);
@@ -130,10 +130,7 @@ fn next_as_json(mut batches: Batches) -> Result<Option<(String, Batches)>> {
         !batch.as_ref().is_ok_and(|b| b.num_rows() == 0)
     };
     let Some(batch) = batches.find(has_rows).transpose()? else { return Ok(None) };
-    let mut text = Vec::new();
-    let mut encoder = RowEncoder::start(Layout::JsonObjects, batch.schema_ref(), &mut text)?;
-    encoder.write(&batch, &mut text)?;
-    encoder.finish(&mut text)?;
+    let mut text = json_objects(&batch)?;
     // JSON escapes line breaks in values, so these are only layout.
     text.retain(|byte| *byte != b'\n');
     Ok(Some((String::from_utf8(text)?, batches)))

@@ -21,7 +21,10 @@ pub(super) async fn ingest(
         return Err(Refusal::forbidden(format!("post to `{name}`")));
     }
     let source = api.served.http_sources.get(&name).ok_or_else(|| {
-        Refusal::new(StatusCode::NOT_FOUND, format!("there is no source `{name}` of type http"))
+        Refusal::new(
+            StatusCode::NOT_FOUND,
+            format!("`{name}` is not a source of type http, or this process only reads"),
+        )
     })?;
     let encoding = header(&request, "content-encoding")?.map(|text| text.to_ascii_lowercase());
     let gzip = match encoding.as_deref() {

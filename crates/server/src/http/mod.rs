@@ -2,6 +2,7 @@
 
 mod caller;
 mod changes;
+mod console;
 mod iceberg;
 mod ingest;
 mod metrics;
@@ -45,6 +46,7 @@ pub(crate) fn router(api: Api) -> Router {
         .route("/v1/changes/{table}", get(changes::changes))
         .route("/v1/openapi.yaml", get(async |_: Caller| include_str!("openapi.yaml")))
         .nest("/iceberg", iceberg::router())
+        .merge(console::router())
         .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "there is no such route"))
         .with_state(Arc::new(api))
 }

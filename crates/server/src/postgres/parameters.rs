@@ -22,7 +22,7 @@ impl Parameter {
         let kind = Type::from_oid(oid).unwrap_or(Type::TEXT);
         let text = match bytes {
             Some(bytes) if binary => Some(binary_as_text(&kind, bytes)?),
-            Some(bytes) => Some(str::from_utf8(bytes)?.to_owned()),
+            Some(bytes) => Some(in_engine_terms(&kind, str::from_utf8(bytes)?)),
             None => None,
         };
         let cast = match kind {
@@ -52,6 +52,33 @@ impl Parameter {
 
 fn unsupported(kind: &Type) -> anyhow::Error {
     failure(NOT_SUPPORTED, format!("a parameter of type {kind} is not supported; pass it as text"))
+}
+
+/// Rewrites the spellings that Postgres takes and the query engine reads otherwise or not at all.
+fn in_engine_terms(kind: &Type, text: &str) -> String {
+    match *kind {
+        // JDBC adds its zone to every date and time, and a type without one ignores it.
+        Type::DATE => text.split(' ').next().unwrap_or(text).into(),
+        Type::TIME | Type::TIMESTAMP => {
+            let clock = text.find(':').unwrap_or(text.len());
+            text[clock..]
+                .find(['+', '-', 'Z'])
+                .map_or(text, |zone| &text[..clock + zone])
+                .trim()
+                .into()
+        }
+        Type::INTERVAL => {
+            let spell_out = |word: &str| {
+                let sign = if word.starts_with('-') { "-" } else { "" };
+                match word.trim_start_matches(['+', '-']).split(':').collect::<Vec<_>>()[..] {
+                    [h, m, s] => format!("{sign}{h} hours {sign}{m} minutes {sign}{s} seconds"),
+                    _ => word.into(),
+                }
+            };
+            text.split(' ').map(spell_out).collect::<Vec<_>>().join(" ")
+        }
+        _ => text.into(),
+    }
 }
 
 fn scale_of(number: &str) -> i64 {

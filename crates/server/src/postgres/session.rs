@@ -95,7 +95,7 @@ impl Session {
     async fn handle(&mut self, message: Frontend) -> Result<()> {
         match message {
             Frontend::Query(query) => self.simple_query(&query.query).await,
-            Frontend::Parse(parse) => self.parse(parse),
+            Frontend::Parse(parse) => self.parse(parse).await,
             Frontend::Bind(bind) => self.bind(bind),
             Frontend::Describe(describe) => {
                 let name = describe.name.unwrap_or_default();
@@ -146,12 +146,13 @@ impl Session {
         portal.execute(&mut self.state, &mut self.wire, most_rows).await
     }
 
-    fn parse(&mut self, parse: Parse) -> Result<()> {
+    async fn parse(&mut self, parse: Parse) -> Result<()> {
         let [sql] = statements(&parse.query)[..] else {
             return Err(failure("42601", "a prepared statement must be a single statement"));
         };
         let mut parameter_oids = parse.type_oids;
         parameter_oids.resize(parameters::count(sql).max(parameter_oids.len()), 0);
+        self.state.infer_types(sql, &mut parameter_oids).await?;
         let prepared = Prepared { statement: Statement::parse(sql)?, parameter_oids };
         insert(&mut self.prepared, parse.name, prepared, MOST_PREPARED, "prepared statements")?;
         self.wire.send(Backend::ParseComplete(ParseComplete::new()))

@@ -11,6 +11,7 @@ use super::catalog;
 use super::failure::failure;
 use super::parameters::{Parameter, with_casts};
 use super::statement::Statement;
+use super::types::served_as;
 use crate::access::Rights;
 use crate::queries::Queries;
 
@@ -82,6 +83,21 @@ impl State {
         }
     }
 
+    /// Gives each parameter whose type the client left open the type of its context.
+    pub async fn infer_types(&self, sql: &str, oids: &mut [u32]) -> Result<()> {
+        self.queries.check_size(sql)?;
+        if !oids.contains(&0) || catalog::is_about_catalog(sql) {
+            return Ok(());
+        }
+        let types = self.queries.parameter_types(sql, self.rights.readable().as_deref()).await;
+        for (oid, number) in oids.iter_mut().zip(1..).filter(|(oid, _)| **oid == 0) {
+            if let Some(Some(data_type)) = types.get(&format!("${number}")) {
+                *oid = served_as(data_type).0.oid();
+            }
+        }
+        Ok(())
+    }
+
     /// Starts a statement that gives rows; any other is left to [`Self::apply`].
     pub async fn answer(
         &mut self,
@@ -109,6 +125,7 @@ impl State {
             readable: self.rights.readable(),
         };
         if catalog::is_about_catalog(&query.sql) {
+            self.queries.check_size(&query.sql)?;
             return self.queries.run_with(|engine| catalog::query(engine, query)).await.map(Some);
         }
         let answer = self.queries.run(query).await?;

@@ -24,9 +24,6 @@ use crate::sql_text::tokens;
 /// Also the name of the one user.
 pub(super) const DATABASE: &str = "lakefeed";
 
-/// Catalog queries are written by tools and are short.
-const LONGEST_QUERY_TOKENS: usize = 5000;
-
 /// Whether the query reads the catalog, or asks about the session without reading any table.
 pub(super) fn is_about_catalog(sql: &str) -> bool {
     let words: Vec<_> = tokens(sql).map(|word| word.trim_matches('"').to_lowercase()).collect();
@@ -42,9 +39,6 @@ pub(super) fn is_about_catalog(sql: &str) -> bool {
 
 pub(super) async fn query(engine: Engine, query: Query) -> Result<Answer> {
     let invalid = |error: &dyn std::fmt::Display| Invalid(error.to_string());
-    if tokens(&query.sql).count() > LONGEST_QUERY_TOKENS {
-        return Err(invalid(&"the query is too long for one about the catalog").into());
-    }
     let parser = Parser::new(&PostgreSqlDialect {}).try_with_sql(&query.sql);
     let mut parsed = parser.and_then(|mut parser| parser.parse_query()).map_err(|e| invalid(&e))?;
     let relations = tables::relations(engine.tables(query.readable.as_deref()).await?);

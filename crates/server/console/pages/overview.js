@@ -1,0 +1,130 @@
+// What is wrong first, then the graph, the sources and where the time goes.
+
+import { ingest, metrics, records } from "../api.js";
+import { ago, badge, card, compact, count, counted, duration, grid, html, route, tableLink, tiles, tone, update } from "../dom.js";
+import { graph } from "../graph.js";
+import { inputsOf, loadLineage } from "../lineage.js";
+
+const RATE_WINDOW_MS = 15_000;
+
+export function overviewPage(container, project) {
+  const samples = [];
+  const buttons = project.buttons.map(({ label, source, records }) => [label, () => ingest(source, records)]);
+  return async () => {
+    const [tables, sources, health, lineage, figures] = await Promise.all([
+      records("select * from system.tables"),
+      records("select * from system.sources"),
+      records("select * from system.health"),
+      loadLineage(),
+      metrics(),
+    ]);
+    samples.push({ time: performance.now(), figures });
+    while (samples.length > 2 && samples.at(-1).time - samples[0].time > RATE_WINDOW_MS) samples.shift();
+    const stages = rates(samples, "stage_seconds_total").sort((a, b) => b.value - a.value);
+    const slowest = figures("model_refresh_seconds").sort((a, b) => b.value - a.value)[0]?.label;
+    update(
+      container,
+      verdict(tables, sources, lineage, buttons),
+      tiles({
+        Snapshot: count(total(figures("snapshot"))),
+        "Records a second": samples.length > 1 ? compact(total(rates(samples, "records_total"))) : "…",
+        "Greatest lag": duration(Math.max(0, ...sources.map((source) => Number(source.lag_seconds)))),
+        "Rejected since start": count(total(figures("dead_letters_total"))),
+        "Waiting for a flush": `${compact(total(figures("tail_bytes")) / 1e6)} MB`,
+      }),
+      card("Pipeline", graph(nodes(tables, sources, lineage, slowest))),
+      html("div", { class: "halves" }, sourcesCard(sources), stagesCard(stages)),
+      healthCard(health),
+    );
+  };
+}
+
+const total = (figures) => figures.reduce((sum, { value }) => sum + value, 0);
+
+/** How fast each value of a counter rose over the samples. */
+function rates(samples, name) {
+  const [first, last] = [samples[0], samples.at(-1)];
+  const before = new Map(first.figures(name).map(({ label, value }) => [label, value]));
+  const seconds = (last.time - first.time) / 1000 || 1;
+  return last.figures(name).map(({ label, value }) => ({ label, value: Math.max(0, value - (before.get(label) ?? 0)) / seconds }));
+}
+
+/** A table that is held only because of one above it is an effect, not a cause. */
+function isCause(table, tables, lineage) {
+  const inputs = inputsOf(lineage, table.name);
+  return tone(table.state) === "bad" && !tables.some(({ name, state }) => inputs.includes(name) && tone(state) === "bad");
+}
+
+function verdict(tables, sources, lineage, buttons) {
+  const causes = tables.filter((table) => isCause(table, tables, lineage));
+  const broken = sources.filter(({ state }) => tone(state) !== "good");
+  const late = tables.filter(({ state }) => state !== "current");
+  const problems = [
+    ...broken.map(({ name, state, detail }) => [html("strong", {}, name), ` is ${state}: `, detail]),
+    ...causes.map(({ name, state, detail }) => [tableLink(name), ` is ${state}: `, detail?.split("\n")[0]]),
+  ];
+  const headline = late.length
+    ? `${late.length} of ${counted(tables.length, "table")} ${late.length === 1 ? "is" : "are"} not current`
+    : broken.length
+      ? `${counted(broken.length, "source")} in trouble`
+      : "Every table is current";
+  return html(
+    "section",
+    { class: `callout spread ${problems.length ? "bad" : late.length ? "warn" : "good"}` },
+    html("div", {}, html("h1", {}, headline), problems.map((problem) => html("p", {}, problem))),
+    html("div", { class: "row" }, buttons.map(([label, click]) => html("button", { click }, label))),
+  );
+}
+
+function nodes(tables, sources, lineage, slowest) {
+  const sourceNodes = sources.map(({ name, type, state }) => ({
+    id: `source ${name}`,
+    inputs: [],
+    label: name,
+    detail: `${type} · ${state}`,
+    tone: tone(state),
+    isSource: true,
+  }));
+  const tableNodes = tables.map((table) => ({
+    id: table.name,
+    inputs: table.source ? [`source ${table.source}`] : inputsOf(lineage, table.name),
+    label: table.name,
+    detail: `${table.rows === null ? table.kind : counted(table.rows, "row")} · ${table.state}`,
+    tone: table.state === "current" ? "good" : isCause(table, tables, lineage) ? "bad" : "warn",
+    href: route("table", table.name),
+    mark: table.name === slowest && "slowest step",
+  }));
+  return [...sourceNodes, ...tableNodes];
+}
+
+function sourcesCard(sources) {
+  const lag = ({ lag_seconds, lag_records }) =>
+    [lag_seconds && duration(lag_seconds), lag_records && counted(lag_records, "record")].filter(Boolean).join(", ") || "–";
+  const rows = sources.map((source) => [
+    source.name,
+    source.type,
+    badge(source.state),
+    lag(source),
+    source.detail ?? (source.last_contact ? `heard from ${ago(source.last_contact)}` : ""),
+  ]);
+  return card("Sources", grid(["Source", "Type", "State", "Lag", ""], rows));
+}
+
+function healthCard(health) {
+  const amount = (value, unit) => (value === null ? "–" : `${compact(Number(value))} ${unit}`);
+  const rows = health.map(({ name, healthy, value, threshold, unit, detail }) => [
+    name,
+    badge(healthy ? "ok" : "over its limit"),
+    amount(value, unit),
+    amount(threshold, unit),
+    detail,
+  ]);
+  return card("Health", grid(["Figure", "State", "Now", "Limit", ""], rows));
+}
+
+function stagesCard(stages) {
+  const rows = stages
+    .slice(0, 5)
+    .map(({ label, value }) => [label, html("meter", { value, max: stages[0].value || 1 }), `${(value * 100).toFixed(1)}%`]);
+  return card("Where the time goes", grid(["Stage", "", "Busy"], rows));
+}
