@@ -1,5 +1,7 @@
 //! Sixteen bytes compared at once. Each comparison gives one bit for each byte.
 
+use std::ops::Range;
+
 pub(crate) const WIDTH: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -62,6 +64,19 @@ pub(crate) fn find(input: &[u8], start: usize, wanted: impl Fn(Block) -> u32) ->
         position += WIDTH;
     }
     input.len()
+}
+
+/// Appends `input[range]`. A copy of `N` bytes needs no call, and taking too many is cheap to undo.
+#[inline(always)]
+pub(crate) fn append<const N: usize>(out: &mut Vec<u8>, input: &[u8], range: Range<usize>) {
+    match input[range.start..].first_chunk::<N>() {
+        Some(chunk) if range.len() <= N => {
+            let end = out.len() + range.len();
+            out.extend_from_slice(chunk);
+            out.truncate(end);
+        }
+        _ => out.extend_from_slice(&input[range]),
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

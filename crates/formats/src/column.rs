@@ -11,6 +11,7 @@ use arrow::array::{
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::DataType;
 
+use crate::block::append;
 use crate::json::Keys;
 use crate::shape::{Kind, Node};
 
@@ -63,15 +64,7 @@ impl<'a> Column<'a> {
     /// Appends `input[range]` as one value.
     #[inline(always)]
     pub fn append_bytes(&mut self, input: &[u8], range: Range<usize>) {
-        // A copy of fixed size needs no call, and taking too much is cheap to undo.
-        match input[range.start..].first_chunk::<48>() {
-            Some(chunk) if range.len() <= chunk.len() => {
-                let end = self.bytes.len() + range.len();
-                self.bytes.extend_from_slice(chunk);
-                self.bytes.truncate(end);
-            }
-            _ => self.bytes.extend_from_slice(&input[range]),
-        }
+        append::<48>(&mut self.bytes, input, range);
         self.end_bytes();
     }
 

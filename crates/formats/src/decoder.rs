@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use arrow::datatypes::{DataType, SchemaRef};
+use chrono::format::StrftimeItems;
 use chrono_tz::Tz;
-use lakefeed_project::{Decoding, Format, Project, SourceSettings};
+use lakefeed_project::{Decoding, Format, Project, SourceSettings, normalize_name};
 use serde_json::Value;
 
 use crate::changes::StreamDecoder;
@@ -41,16 +42,30 @@ impl DecodeOptions {
         let decoding = settings.decoding().context("a database has no format")?.clone();
         let (table, tables) = (settings.table_name(source), settings.tables(source));
         let options = Self { table, tables, settings, decoding, timezone, root };
-        if options.decoding.tables.is_some() && !options.carries_changes() {
-            bail!("source `{source}`: `tables` needs `format: debezium` or `format: canal`");
-        }
-        if options.decoding.delimiter.is_some_and(|it| !it.is_ascii() || "\"\r\n".contains(it)) {
-            bail!("source `{source}`: `delimiter` must be one ASCII character, and not a quote");
-        }
-        if options.format() == Format::Protobuf && !options.has_schemas() {
-            bail!("source `{source}`: `format: protobuf` needs `registry` or `schema_file`");
-        }
+        options.validate().with_context(|| format!("source `{source}`"))?;
         Ok(options)
+    }
+
+    fn validate(&self) -> Result<()> {
+        let Decoding { tables, delimiter, date_format, epochs, .. } = &self.decoding;
+        if tables.is_some() && !self.carries_changes() {
+            bail!("`tables` needs `format: debezium` or `format: canal`");
+        }
+        if delimiter.is_some_and(|it| !it.is_ascii() || "\"\r\n".contains(it)) {
+            bail!("`delimiter` must be one ASCII character, and not a quote");
+        }
+        if let Some(form) = date_format
+            && (!form.contains('%') || StrftimeItems::new(form).parse().is_err())
+        {
+            bail!("`date_format` must be a strftime pattern, such as \"%d/%m/%Y\"");
+        }
+        for column in epochs.keys().map(|column| normalize_name(column)) {
+            let mut tables = self.tables.iter().map(|table| self.settings.table_options(table));
+            if !tables.any(|table| table.columns.get(&column).is_some_and(|it| it.0.is_temporal())) {
+                bail!("`epochs` names `{column}`, which `columns` must declare as a date or time");
+            }
+        }
+        Ok(())
     }
 
     pub fn format(&self) -> Format {

@@ -6,6 +6,7 @@ use lakefeed_project::Format;
 use memchr::{memchr, memchr_iter, memchr2};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::Deserializer;
 
 use crate::json::scan::{nested_end, peek, skip_space};
 use crate::{DecodeOptions, Dialect};
@@ -94,8 +95,12 @@ fn spans_lines(text: &[u8]) -> bool {
         (b'{', Some(end)) => {
             end < first.len() && matches!(first[skip_space(first, end)], b'{' | b',')
         }
+        (b'{', None) if first == b"{" || rest.is_empty() => first == b"{",
         // A cut-off first line is followed by the next record, not by more of itself.
-        (b'{', None) => next != b'{' || first.ends_with(b"["),
+        (b'{', None) => {
+            let first_value = IgnoredAny::deserialize(&mut Deserializer::from_slice(text));
+            (next != b'{' || first.ends_with(b"[")) && first_value.err().is_none_or(|it| it.is_eof())
+        }
         _ => false,
     }
 }

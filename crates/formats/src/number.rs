@@ -8,11 +8,21 @@ use crate::types::DOUBLE_DIGITS;
 pub(crate) const SHORT_DIGITS: u8 = 18;
 pub(crate) const MOST_DIGITS: u8 = 38;
 
-pub(crate) const POWERS: [i128; 39] = {
+pub(crate) static POWERS: [i128; 39] = {
     let mut powers = [1; 39];
     let mut index = 1;
     while index < powers.len() {
         powers[index] = powers[index - 1] * 10;
+        index += 1;
+    }
+    powers
+};
+
+/// The powers of ten that a double holds exactly.
+const FLOAT_POWERS: [f64; 23] = {
+    let (mut powers, mut index) = ([1.0; 23], 1);
+    while index < powers.len() {
+        powers[index] = powers[index - 1] * 10.0;
         index += 1;
     }
     powers
@@ -46,16 +56,68 @@ impl Short {
                 return None;
             }
         }
-        if whole + scale > SHORT_DIGITS as usize || matches!(input.get(end), Some(b'e' | b'E')) {
+        let is_long = whole + scale > SHORT_DIGITS.into();
+        if (is_long && !is_small_fraction(&input[first..end]))
+            || matches!(input.get(end), Some(b'e' | b'E'))
+        {
             return None;
         }
         let unscaled = if negative { -unscaled } else { unscaled };
         Some((Self { unscaled, scale: scale as u8 }, end))
     }
+
+    /// The nearest double, and whether it prints as these digits again. `None` where that is
+    /// not quick to tell.
+    #[inline]
+    pub fn double(self) -> Option<(f64, bool)> {
+        let (magnitude, scale) = (self.unscaled.unsigned_abs(), usize::from(self.scale));
+        let estimate = magnitude as f64 / FLOAT_POWERS[scale];
+        let signed = |value: f64| if self.unscaled < 0 { -value } else { value };
+        // Both operands are exact, so the quotient is the nearest double. Zero may be signed.
+        if magnitude < 10u64.pow(DOUBLE_DIGITS.into()) {
+            return (magnitude != 0).then_some((signed(estimate), true));
+        }
+        // Otherwise it may be one step off. In integers, a step is 5^scale and a digit 2^shift.
+        let bits = estimate.to_bits();
+        let (mantissa, exponent) = (bits & ((1 << 52) - 1) | 1 << 52, bits >> 52);
+        let shift = 1075u64.checked_sub(exponent + scale as u64).filter(|it| (1..64).contains(it))?;
+        let step = POWERS[scale] >> scale;
+        let error = (i128::from(magnitude) << shift) - i128::from(mantissa) * step;
+        let steps = i64::from(2 * error > step) - i64::from(2 * error < -step);
+        let error = (error - i128::from(steps) * step).abs();
+        let is_sure = 2 * error < step && ((1 << 52) + 2..(1 << 53) - 2).contains(&mantissa);
+        let survives = magnitude < 10u64.pow(17) && error <= 1 << (shift - 1);
+        is_sure.then(|| (signed(f64::from_bits(bits.wrapping_add_signed(steps))), survives))
+    }
 }
 
+/// Zeros that lead a fraction take no room.
+#[inline(never)]
+fn is_small_fraction(digits: &[u8]) -> bool {
+    digits.strip_prefix(b"0.").is_some_and(|fraction| {
+        let zeros = fraction.iter().take_while(|digit| **digit == b'0').count();
+        fraction.len() < FLOAT_POWERS.len() && fraction.len() - zeros <= SHORT_DIGITS.into()
+    })
+}
+
+/// Takes up to eight digits at a step, so that no branch depends on how many there are.
 #[inline(always)]
 fn read_digits(input: &[u8], mut position: usize, value: &mut i64) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    while let Some(chunk) = input.get(position..).and_then(<[u8]>::first_chunk) {
+        let digits = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b'0'));
+        let others = (digits.wrapping_add(ONES * (0x80 - 10)) | digits) & (ONES * 0x80);
+        let count = others.trailing_zeros() / 8;
+        let digits = digits.unbounded_shl(64 - 8 * count);
+        let pairs = (digits.wrapping_mul(10) + (digits >> 8)) & 0x00ff_00ff_00ff_00ff;
+        let fours = (pairs.wrapping_mul(100) + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+        let eight = (fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff;
+        *value = value.wrapping_mul(POWERS[count as usize] as i64).wrapping_add(eight as i64);
+        position += count as usize;
+        if count < 8 {
+            return position;
+        }
+    }
     while let Some(digit) = input.get(position).map(|byte| byte.wrapping_sub(b'0'))
         && digit < 10
     {
@@ -162,23 +224,16 @@ impl<'a> Number<'a> {
         let survives = match self.digits {
             0 => true,
             digits if digits <= DOUBLE_DIGITS.into() && value.is_normal() => true,
-            1..=17 => self.rounds_from(value) || self.is_printed_from(value),
+            1..=17 => self.short().is_some_and(|(_, survives)| survives) || self.is_printed_from(value),
             _ => false,
         };
         survives.then_some(value)
     }
 
-    /// Whether `value` lies within half a unit of the last digit, in exact integer arithmetic.
-    fn rounds_from(&self, value: f64) -> bool {
-        let Ok(scale @ 1..=27) = u32::try_from(-self.exponent) else { return false };
-        let bits = value.abs().to_bits();
-        let mantissa = u128::from(bits & ((1 << 52) - 1) | 1 << 52);
-        let Ok(shift @ 1..=70) = u32::try_from(1075 - (bits >> 52) as i64 - i64::from(scale))
-        else {
-            return false;
-        };
-        let written = (self.significand as u128) << shift;
-        (mantissa * 5u128.pow(scale)).abs_diff(written) <= 1 << (shift - 1)
+    fn short(&self) -> Option<(f64, bool)> {
+        let scale = u8::try_from(-self.exponent).ok();
+        let scale = scale.filter(|scale| usize::from(*scale) < FLOAT_POWERS.len())?;
+        Short { unscaled: self.significand as i64, scale }.double()
     }
 
     fn is_printed_from(&self, value: f64) -> bool {
@@ -256,6 +311,25 @@ mod tests {
         for text in ["9007199254740993", "1.0000000000000001", "0.123456789012345678", "1e-400"] {
             assert_eq!(number(text).surviving_double(), None, "{text}");
         }
+    }
+
+    #[test]
+    fn the_quick_double_is_the_nearest() {
+        let (mut random, mut quick) = (fastrand::Rng::with_seed(2), 0);
+        for _ in 0..50_000 {
+            let digits = random.u32(1..=18);
+            let mut text = format!("{:023}", random.u64(..10u64.pow(digits)));
+            text.insert(23 - random.usize(1..=22), '.');
+            let text = format!("-{}", text.trim_start_matches('0')).replace("-.", "-0.");
+            let Some((short, end)) = Short::read(text.as_bytes(), 0) else { continue };
+            assert_eq!(end, text.len());
+            if let Some((value, survives)) = short.double() {
+                assert_eq!(Ok(value), text.parse(), "{text}");
+                assert!(!survives || number(&text).is_printed_from(value), "{text}");
+                quick += 1;
+            }
+        }
+        assert!(quick > 45_000, "{quick}");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use crate::column::Column;
 use crate::number::{Number, POWERS, Short, plain_spelling, twos_complement};
 use crate::shape::{Kind, Spelling};
 use crate::time::{DAY_MICROS, Moment, time_of_day};
-use crate::types::DOUBLE_DIGITS;
+
 
 /// The years 1 to 9999. A count outside them was written in another unit.
 const PLAUSIBLE_MICROS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
@@ -35,8 +35,8 @@ impl Style {
     }
 
     /// Text that merely looks like a date in a form other than ISO is one only in CSV.
-    #[inline]
-    pub fn moment(&self, text: &[u8], declared: bool) -> Option<Moment> {
+    #[inline(always)]
+ pub fn moment(&self, text: &[u8], declared: bool) -> Option<Moment> {
         if let Some(form) = &self.date_format
             && let Some(moment) = Moment::in_form(text, form)
         {
@@ -61,10 +61,10 @@ impl Column<'_> {
                 }
                 self.push_decimal(i128::from(unscaled) * POWERS[shift]);
             }
-            // Both operands are exact, so the quotient is the nearest double. Zero may be signed.
-            Kind::Float64 if (1..10i64.pow(DOUBLE_DIGITS.into())).contains(&unscaled.abs()) => {
-                self.push_float(unscaled as f64 / POWERS[usize::from(scale)] as i64 as f64);
-            }
+            Kind::Float64 => match (Short { unscaled, scale }).double() {
+                Some((value, survives)) if survives || self.node.fixed => self.push_float(value),
+                _ => return false,
+            },
             _ => return false,
         }
         true

@@ -160,10 +160,15 @@ impl Delivery {
     }
 
     pub fn bytes(&self) -> usize {
-        let rows = self.changes.iter().map(|change| match &change.action {
-            Action::Rows { records, .. } => records.rows.get_array_memory_size(),
-            _ => 0,
-        });
-        rows.chain(self.dead_letters.iter().map(|letter| letter.raw.len())).sum()
+        let letters = self.dead_letters.iter().map(|letter| letter.raw.len());
+        rows_bytes(&self.changes) + letters.sum::<usize>()
     }
+}
+
+pub(crate) fn rows_bytes(changes: &[Change]) -> usize {
+    let bytes = changes.iter().map(|change| match &change.action {
+        Action::Rows { records, .. } => records.rows.get_array_memory_size(),
+        _ => 0,
+    });
+    bytes.sum()
 }

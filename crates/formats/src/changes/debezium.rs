@@ -65,6 +65,9 @@ fn read_parts<'a>(
     is_outer: bool,
     parts: &mut Parts<'a>,
 ) -> Fit<usize> {
+    if let Some(end) = read_usual(input, start, parts) {
+        return Ok(end);
+    }
     let (mut count, mut has_time) = (0, false);
     let end = scan::members(input, start, |name, start| {
         count += 1;
@@ -94,6 +97,30 @@ fn read_parts<'a>(
     })?;
     parts.is_notice |= has_time && count == 1;
     Ok(end)
+}
+
+/// The quick way through the members in Debezium's own order and spacing.
+#[inline(always)]
+fn read_usual<'a>(input: &'a [u8], start: usize, parts: &mut Parts<'a>) -> Option<usize> {
+    #[inline(always)]
+    fn object<'a>(input: &'a [u8], lead: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let value = input.strip_prefix(lead)?;
+        match value.first()? {
+            b'{' => Some(value.split_at(scan::nested_end(value, 0)?)),
+            _ => Some((&[], value.strip_prefix(b"null")?)),
+        }
+    }
+    let (before, rest) = object(&input[start..], b"{\"before\":")?;
+    let (after, rest) = object(rest, b",\"after\":")?;
+    let (source, rest) = object(rest, b",\"source\":")?;
+    let rest = object(rest, b",\"transaction\":").map_or(rest, |(_, rest)| rest);
+    let (op, rest) = rest.strip_prefix(b",\"op\":\"")?.split_at_checked(1)?;
+    // Only times are left. They are passed over as if the quote after `op` had opened an object.
+    let times = rest.strip_prefix(b"\"").filter(|it| it.starts_with(b",\"ts_") || it.starts_with(b"}"))?;
+    let end = scan::nested_end(input, input.len() - times.len() - 1)?;
+    (parts.envelope.before, parts.envelope.after) = (before, after);
+    (parts.envelope.table, parts.op) = (table_name(source), op);
+    Some(end)
 }
 
 fn table_name(source: &[u8]) -> &[u8] {

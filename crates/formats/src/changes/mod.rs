@@ -153,7 +153,8 @@ impl Decoder for StreamDecoder {
                 Ok((None, _)) => {}
                 Ok((Some(index), envelope)) => {
                     if pending.len() <= index {
-                        pending.resize_with(index + 1, Pending::default);
+                        let share = messages.len() / self.tables.len();
+ pending.resize_with(index + 1, || Pending::with_capacity(share));
                     }
                     let (table, rows) = (&mut self.tables[index], &mut pending[index]);
                     if let Err(misfit) = table.add(format, &envelope, message, rows, &mut decoded) {
@@ -167,7 +168,7 @@ impl Decoder for StreamDecoder {
             table.flush(format, rows, &mut decoded);
             let own = |reject: &&mut Reject| reject.table.as_ref() == Some(&table.decoder.name);
             for reject in decoded.rejects.iter_mut().filter(own) {
-                reject.rows_before = rows.landed.partition_point(|other| *other < reject.message);
+                reject.rows_before = rows.rows_before(reject.message);
             }
         }
         decoded.rejects.sort_by_key(|reject| reject.message);

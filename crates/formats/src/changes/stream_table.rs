@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Envelope, Operation, canal, debezium};
+use crate::block::find;
 use crate::infer::{Fit, Misfit};
 use crate::json::scan::{self, member};
 use crate::shape::{Kind, Node};
@@ -47,10 +48,25 @@ pub(super) struct Pending<'a> {
     /// The key of the last message, if that was a delete.
     last_deleted: &'a [u8],
     /// The message of each row that was handed on.
-    pub landed: Vec<usize>,
+    landed: Vec<Vec<usize>>,
 }
 
 impl<'a> Pending<'a> {
+    pub fn with_capacity(rows: usize) -> Self {
+        Self {
+            rows: Vec::with_capacity(rows),
+            deleted: Vec::with_capacity(rows),
+            messages: Vec::with_capacity(rows),
+            ..Self::default()
+        }
+    }
+
+
+    pub fn rows_before(&self, message: usize) -> usize {
+        self.landed.iter().map(|run| run.partition_point(|other| *other < message)).sum()
+    }
+
+    #[inline]
     fn push(&mut self, row: impl Into<Cow<'a, [u8]>>, deleted: bool, message: usize) {
         self.rows.push(row.into());
         self.deleted.push(deleted);
@@ -101,8 +117,11 @@ impl StreamTable {
     fn moves(&self, old: &[u8], new: &[u8]) -> bool {
         let differs = |column: &String| {
             let source = self.source_name(column);
+            if source.is_some_and(|source| starts_alike(old, new, source)) {
+                return false;
+            }
             let value = |row| value_of(row, source, column);
-            value(old).is_some_and(|old| Some(old) != value(new))
+            value(old).is_some_and(|old| old != b"null" && Some(old) != value(new))
         };
         self.key().is_empty() || self.key().iter().any(differs)
     }
@@ -245,9 +264,23 @@ impl StreamTable {
             }
             decoded.outputs.push((table, output));
         }
-        messages.retain(|message| !bad.contains(message));
-        pending.landed.append(&mut messages);
+        if !bad.is_empty() {
+            messages.retain(|message| !bad.contains(message));
+        }
+        pending.landed.push(messages);
     }
+}
+
+/// The quick test for a key that comes first and is a number, or a string without a comma.
+fn starts_alike(old: &[u8], new: &[u8], name: &str) -> bool {
+    let end = find(old, 0, |block| block.equal(b','));
+    let value = old[..end].strip_prefix(b"{\"").and_then(|it| it.strip_prefix(name.as_bytes()));
+    let is_whole = match value.and_then(|value| value.strip_prefix(b"\":")) {
+        Some([b'0'..=b'9', ..]) => true,
+        Some([b'"', .., last, b'"']) => *last != b'\\',
+        _ => false,
+    };
+    is_whole && end < old.len() && new.starts_with(&old[..=end])
 }
 
 /// A column's value in a row that is not decoded yet.

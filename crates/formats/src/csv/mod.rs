@@ -120,7 +120,8 @@ impl Dialect {
         Ok((Cell { text: text.into(), quoted: false }, end))
     }
 
-    fn quoted_cell<'a>(&self, record: &'a [u8], start: usize) -> Fit<(Cell<'a>, usize)> {
+    #[inline(always)]
+fn quoted_cell<'a>(&self, record: &'a [u8], start: usize) -> Fit<(Cell<'a>, usize)> {
         let (close, has_quotes) = closing_quote(record, start)
             .ok_or_else(|| Misfit::malformed("a field's opening quote is never closed"))?;
         let end = self.skip_padding(record, close + 1);
@@ -160,7 +161,7 @@ fn without_returns(mut record: &[u8]) -> &[u8] {
 }
 
 /// Where the quote at `open` is closed, and whether doubled quotes lie between.
-#[inline]
+#[inline(always)]
 fn closing_quote(input: &[u8], open: usize) -> Option<(usize, bool)> {
     let mut from = open + 1;
     loop {
@@ -197,8 +198,10 @@ impl RowReader<'_> {
             };
             if is_null {
                 column.push_null();
-            } else if column.kind == Kind::Text && !quoted && !self.dialect.padded {
-                column.append_bytes(record, start..end);
+            } else if column.kind == Kind::Text && end - start == text.len() + 2 * usize::from(quoted) {
+                // The record, unlike the cell, has bytes to spare for a copy of fixed size.
+                let first = start + usize::from(quoted);
+                column.append_bytes(record, first..first + text.len());
             } else if column.kind == Kind::Text
                 || (column.kind == Kind::Blank && text.trim_ascii().is_empty())
             {

@@ -1,6 +1,8 @@
 //! JSON, read straight into Arrow buffers as the shape directs.
 
+mod keys;
 mod read;
 pub(crate) mod scan;
 
-pub(crate) use read::{Keys, read_record};
+pub(crate) use keys::Keys;
+pub(crate) use read::read_record;

@@ -1,113 +1,15 @@
 //! One JSON record into the columns of a known shape.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hashbrown::HashMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::scan::{self, expected, peek, skip_space};
 use crate::column::Column;
-use crate::infer::{Cause, Fit, Found, MOST_FIELDS, Misfit};
+use crate::infer::{Fit, Found, Misfit};
 use crate::number::{Number, Short, twos_complement};
 use crate::scalar::Style;
 use crate::shape::{Kind, Node, Spelling};
-
-/// Finds a struct's child by its key. Records mostly repeat the key order and the spacing of the
-/// one before, so the expected bytes are tried before any key is parsed.
-#[derive(Default)]
-pub(crate) struct Keys {
-    by_name: HashMap<Box<[u8]>, usize>,
-    /// What came after each child last time, and in the last place what came first.
-    after: Vec<Guess>,
-}
-
-/// A key as it was written, from the comma before it up to its value.
-#[derive(Clone, Copy, Default)]
-struct Guess {
-    bytes: [u128; 2],
-    mask: [u128; 2],
-    len: usize,
-    child: usize,
-}
-
-const GUESS_BYTES: usize = 32;
-
-impl Guess {
-    /// A record's last bytes are padded, which can only make a guess fail.
-    #[inline(always)]
-    fn window(input: &[u8], start: usize) -> [u128; 2] {
-        let rest = &input[start..];
-        if let Some((low, tail)) = rest.split_first_chunk()
-            && let Some(high) = tail.first_chunk()
-        {
-            return [u128::from_le_bytes(*low), u128::from_le_bytes(*high)];
-        }
-        let last = |len: usize| match input.last_chunk() {
-            _ if len == 0 => 0,
-            Some(last) => u128::from_le_bytes(*last) >> (8 * (16 - len)),
-            None => rest.iter().rev().fold(0, |word, byte| word << 8 | u128::from(*byte)),
-        };
-        match rest.first_chunk() {
-            Some(low) => [u128::from_le_bytes(*low), last(rest.len() - 16)],
-            None => [last(rest.len()), 0],
-        }
-    }
-
-    #[inline(always)]
-    fn matches(&self, window: [u128; 2]) -> bool {
-        let differs = |half: usize| (window[half] ^ self.bytes[half]) & self.mask[half];
-        differs(0) | differs(1) == 0 && self.len != 0
-    }
-
-    fn new(bytes: [u128; 2], len: usize, child: usize) -> Self {
-        let ones = |len: usize| u128::MAX.checked_shr(128 - 8 * len.min(16) as u32).unwrap_or(0);
-        let len = if len <= GUESS_BYTES { len } else { 0 };
-        Self { bytes, mask: [ones(len), ones(len.saturating_sub(16))], len, child }
-    }
-}
-
-impl Keys {
-    pub fn of(node: &Node) -> Self {
-        if node.kind != Kind::Struct {
-            return Self::default();
-        }
-        let sources = node.children.iter().map(|child| child.source.as_deref()).zip(0..);
-        let by_name = sources.filter_map(|(name, index)| Some((name?.as_bytes().into(), index)));
-        Self { by_name: by_name.collect(), after: vec![Guess::default(); node.children.len() + 1] }
-    }
-
-    /// The child whose key is at `start`, and the position after the colon.
-    #[inline(always)]
-    fn next(&mut self, previous: usize, input: &[u8], start: usize) -> Fit<(usize, usize)> {
-        let guess = &self.after[previous];
-        if guess.matches(Guess::window(input, start)) {
-            return Ok((guess.child, start + guess.len));
-        }
-        self.look_up(previous, input, start)
-    }
-
-    #[inline(never)]
-    fn look_up(&mut self, previous: usize, input: &[u8], start: usize) -> Fit<(usize, usize)> {
-        let (key, value) = scan::key(input, start)?;
-        let Some(&child) = self.by_name.get(&*key) else { return Err(new_fields(input, start)) };
-        self.after[previous] = Guess::new(Guess::window(input, start), value - start, child);
-        Ok((child, value))
-    }
-}
-
-/// Names the rest of the object's keys, so that the shape learns them in one step.
-#[cold]
-fn new_fields(input: &[u8], start: usize) -> Box<Misfit> {
-    let mut names = Vec::new();
-    let walked = scan::items(input, start - 1, b'}', |position| {
-        let (key, value) = scan::key(input, position)?;
-        if names.len() <= MOST_FIELDS {
-            names.push(String::from_utf8_lossy(&key).into_owned());
-        }
-        scan::skip_value(input, value)
-    });
-    walked.err().unwrap_or_else(|| Misfit::new(Cause::Fields(names)))
-}
 
 /// Appends a record to `root`. After a misfit the caller must truncate it.
 #[inline]

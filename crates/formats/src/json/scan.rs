@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::block::{Block, WIDTH, find};
+use crate::block::{Block, WIDTH, append, find};
 use crate::infer::{Fit, Misfit, quoted};
 
 #[cold]
@@ -60,14 +60,16 @@ pub(crate) fn append_string(input: &[u8], start: usize, out: &mut Vec<u8>) -> Fi
     let (appended, mut position) = (out.len(), start + 1);
     loop {
         let end = find(input, position, |it| it.equal(b'"') | it.equal(b'\\') | it.control());
-        out.extend_from_slice(&input[position..end]);
+        append::<16>(out, input, position..end);
         match peek(input, end) {
             b'"' if simdutf8::basic::from_utf8(&out[appended..]).is_ok() => return Ok(end + 1),
             b'"' => return Err(not_utf8()),
             b'\\' => {
                 let (letter, after) = escape(input, end)
                     .ok_or_else(|| expected("a valid escape sequence", input, end))?;
-                out.extend_from_slice(letter.encode_utf8(&mut [0; 4]).as_bytes());
+                let mut encoded = [0; 4];
+                let len = letter.encode_utf8(&mut encoded).len();
+                append::<4>(out, &encoded, 0..len);
                 position = after;
             }
             _ => return Err(expected("the string's closing quote", input, end)),
@@ -79,6 +81,7 @@ pub(crate) fn not_utf8() -> Box<Misfit> {
     Misfit::malformed("the text is not UTF-8; for a file, set `encoding`, such as windows-1252")
 }
 
+#[inline(always)]
 fn escape(input: &[u8], start: usize) -> Option<(char, usize)> {
     let unit = |at: usize| {
         let digits = input.get(at..at + 6)?.strip_prefix(b"\\u")?;
@@ -120,7 +123,7 @@ pub(crate) fn number_end(input: &[u8], start: usize) -> Fit<usize> {
 }
 
 /// Where an object or a list ends. Only quotes and brackets are looked at.
-#[inline]
+#[inline(always)]
 pub(crate) fn nested_end(input: &[u8], start: usize) -> Option<usize> {
     // Only the parity of the bits in `quotes` matters: it says whether a string is open.
     let (mut position, mut depth, mut quotes) = (start + 1, 1usize, 0);

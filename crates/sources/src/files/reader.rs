@@ -14,7 +14,8 @@ use tokio::sync::mpsc;
 
 use super::ledger::{Ending, Entry, Stamp, WHOLE_FILE};
 use super::listing::{Found, Pattern};
-use super::text::Cursor;
+use super::text::{BLOCK_BYTES, Cursor};
+use crate::delivery::rows_bytes;
 use crate::intake::{Intake, Place};
 use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, Scope, Start};
 
@@ -68,6 +69,8 @@ pub(super) struct Reader {
     /// For large files read in this run, enough to go on without reading them from the start.
     pub cursors: HashMap<String, Cursor>,
     pub buffer: Vec<u8>,
+    /// How much text is decoded at once.
+    pub block_bytes: usize,
     pattern: Pattern,
     waiting: HashMap<String, Waiting>,
     tables: BTreeSet<String>,
@@ -113,6 +116,7 @@ impl Reader {
             pattern,
             cursors: HashMap::new(),
             buffer: Vec::new(),
+ block_bytes: BLOCK_BYTES,
             waiting: HashMap::new(),
             is_first: true,
         })
@@ -243,11 +247,10 @@ impl Reader {
     }
 
     /// What follows takes the place of all that the file gave before.
-    pub fn replace(&mut self, file: &Found, outbox: &mut Outbox) -> Result<(), Stop> {
-        self.send_if(!outbox.delivery.changes.is_empty(), file, outbox)?;
+    pub fn replace(&mut self, file: &Found, outbox: &mut Outbox) {
+        self.tables.extend(outbox.delivery.changes.iter().map(|change| change.table.clone()));
         outbox.begin_replace(self.tables().into_iter(), &Scope::Origin(file.name.clone()));
         self.ledger.remove(&file.name);
-        Ok(())
     }
 
     /// Parquet cannot grow, so it becomes visible whole.
@@ -266,7 +269,7 @@ impl Reader {
                 self.intake.try_batch(first)?;
             }
             if old.is_some() {
-                self.replace(file, outbox)?;
+                self.replace(file, outbox);
             }
             let place = Place { name: &file.name, is_file: true, lines_before: 0 };
             for batch in batches {
@@ -301,18 +304,13 @@ impl Reader {
 
     /// Counts the changes from `first` on, and sends the delivery if it is full.
     pub fn count(&mut self, first: usize, file: &Found, outbox: &mut Outbox) -> Result<(), Stop> {
-        let rows = outbox.delivery.changes[first..].iter().map(|change| match &change.action {
-            Action::Rows { records, .. } => records.rows.get_array_memory_size(),
-            _ => 0,
-        });
-        outbox.bytes += rows.sum::<usize>();
+        outbox.bytes += rows_bytes(&outbox.delivery.changes[first..]);
         let letters = &outbox.delivery.dead_letters;
         let letter_bytes = letters.iter().map(|it| it.raw.len() + it.reason.len()).sum::<usize>();
-        self.send_if(outbox.bytes + letter_bytes >= self.start.delivery_bytes, file, outbox)
-    }
-
-    fn send_if(&mut self, is_due: bool, file: &Found, outbox: &mut Outbox) -> Result<(), Stop> {
-        if is_due { self.send(Some(file), outbox).map_err(Stop::Failed) } else { Ok(()) }
+        if outbox.bytes + letter_bytes >= self.start.delivery_bytes {
+            self.send(Some(file), outbox).map_err(Stop::Failed)?;
+        }
+        Ok(())
     }
 
     fn send(&mut self, file: Option<&Found>, outbox: &mut Outbox) -> Result<()> {

@@ -23,7 +23,7 @@ impl Reader {
             let content = BufReader::with_capacity(1 << 18, content.bytes.take(limit));
             let mut records = RecordFile::open(content, file.format)?;
             if old.is_some() {
-                self.replace(file, outbox)?;
+                self.replace(file, outbox);
             }
             // Until its end is reached, its next reading replaces what this one gave.
             self.record(file, Entry::to_read_again(), outbox);

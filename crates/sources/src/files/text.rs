@@ -13,9 +13,11 @@ use super::ledger::{Ending, Entry};
 use super::listing::Found;
 use super::open::{self, Content};
 use super::reader::{Outbox, QUIET, Reader, Stop};
+use crate::delivery::rows_bytes;
 use crate::intake::{Place, SAMPLE_BYTES};
 
-const BLOCK_BYTES: usize = 8 << 20;
+pub(super) const BLOCK_BYTES: usize = 8 << 20;
+const SMALLEST_BLOCK_BYTES: usize = 64 << 10;
 /// A record that stays cut off for so long will not be finished.
 const ABANDONED: Duration = Duration::from_secs(300);
 /// Up to this size a file that grows is compared in full with what was read.
@@ -156,7 +158,7 @@ impl Reader {
         if !self.start.once && file.stamp.size == 0 && file.age < QUIET {
             return Err(Stop::Unfinished(QUIET, "is being rewritten"));
         }
-        self.replace(file, outbox)?;
+        self.replace(file, outbox);
         self.record(file, Entry::default(), outbox);
         handle.rewind()?;
         Ok((Text::new(open::text(handle, &options)?, text.buffer), Entry::default(), None))
@@ -210,7 +212,7 @@ impl Reader {
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
         loop {
-            text.fill(text.buffer.len() + BLOCK_BYTES.min(4 * self.start.delivery_bytes).max(1))?;
+            text.fill(text.buffer.len() + self.block_bytes)?;
             let mut split = framing.split(&text.buffer, false);
             let rest = &text.buffer[split.consumed..];
             let wait = text.is_at_end.then(|| self.patience(file, framing, text, rest)).flatten();
@@ -226,6 +228,7 @@ impl Reader {
             if !split.records.is_empty() {
                 self.intake.add_text(&mut outbox.delivery, framing, &text.buffer, &split, place)?;
             }
+            self.fit_block(split.consumed, rows_bytes(&outbox.delivery.changes[first..]));
             text.consume(split.consumed, entry);
             entry.lines += split.lines;
             if text.buffer.len() > RECORD_LIMIT_BYTES {
@@ -244,11 +247,22 @@ impl Reader {
         }
     }
 
+    /// Short records of a wide table take far more room as columns than as text.
+    fn fit_block(&mut self, text_bytes: usize, rows_bytes: usize) {
+        if text_bytes >= SMALLEST_BLOCK_BYTES && rows_bytes > 0 {
+            let fitting = text_bytes.saturating_mul(self.start.delivery_bytes) / rows_bytes;
+            self.block_bytes = fitting.clamp(2 * SMALLEST_BLOCK_BYTES, BLOCK_BYTES);
+        }
+    }
+
     /// Whether to wait for more, given what follows the last complete record.
     fn patience(&self, file: &Found, framing: &Framing, text: &Text, rest: &[u8]) -> Option<Stop> {
         // Whole lines after an open quote or bracket are a bad record, not a slow writer.
-        let is_stray =
-            rest.ends_with(b"\n") && self.is_settled(file) && *framing != Framing::Values;
+        let looks_closed = match framing {
+            Framing::Values => rest.trim_ascii_end().ends_with(b"]"),
+            _ => rest.ends_with(b"\n"),
+        };
+        let is_stray = looks_closed && self.is_settled(file);
         if text.is_cut_off || !(is_stray || framing.is_whole(rest)) {
             let why = "ends in the middle of a record, which is read once it is complete";
             return (file.age < ABANDONED).then_some(Stop::Unfinished(ABANDONED, why));
