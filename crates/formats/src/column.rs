@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{
     ArrayRef, BinaryArray, BooleanArray, BooleanBufferBuilder, Date32Array, Decimal128Array,
     Float32Array, Float64Array, Int32Array, Int64Array, ListArray, MapArray, StringArray,
-    StructArray, Time64MicrosecondArray, TimestampMicrosecondArray,
+    StructArray, Time64MicrosecondArray, TimestampMicrosecondArray, new_null_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::DataType;
@@ -202,7 +202,9 @@ impl<'a> Column<'a> {
             DataType::List(element) => {
                 let child = self.children.pop()?;
                 let len = child.len;
-                Arc::new(ListArray::new(element, offsets(self.offsets), child.finish(len)?, nulls))
+                let values = child.finish(len);
+                let values = values.unwrap_or_else(|| new_null_array(element.data_type(), len));
+                Arc::new(ListArray::new(element, offsets(self.offsets), values, nulls))
             }
             DataType::Map(entry, _) => {
                 let DataType::Struct(pair) = entry.data_type().clone() else { return None };

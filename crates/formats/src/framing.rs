@@ -41,7 +41,7 @@ impl Framing {
                 let (dialect, header_end) = Dialect::detect(text, options);
                 (Self::Csv(dialect), header_end)
             }
-            _ if spans_lines(&text[skip_space(text, 0)..]) => (Self::Values, 0),
+            _ if spans_lines(text) => (Self::Values, 0),
             _ => (Self::Lines(line_end(text)), 0),
         };
         (framing, start.len() - text.len() + skipped)
@@ -86,6 +86,10 @@ pub(crate) fn line_end(text: &[u8]) -> u8 {
 }
 
 fn spans_lines(text: &[u8]) -> bool {
+    let lines = text.split_inclusive(|byte| *byte == b'\n');
+    let is_stray = |line: &&[u8]| !b"{[".contains(&peek(line, skip_space(line, 0)));
+    let text = &text[lines.take_while(is_stray).map(<[u8]>::len).sum()..];
+    let text = &text[skip_space(text, 0)..];
     let (first, rest) = text.split_at(memchr2(b'\n', b'\r', text).unwrap_or(text.len()));
     let (first, next) = (first.trim_ascii_end(), peek(rest, skip_space(rest, 0)));
     match (peek(first, 0), nested_end(first, 0)) {

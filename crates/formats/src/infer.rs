@@ -6,7 +6,7 @@ use crate::column::Summary;
 use crate::number::{MOST_DIGITS, Number, SHORT_DIGITS, plain_spelling};
 use crate::scalar::{Style, boolean, reads_as_number};
 use crate::shape::{Kind, Node, Spelling};
-use crate::time::is_ambiguous_date;
+use crate::time::{Moment, is_ambiguous_date};
 use crate::types::DOUBLE_DIGITS;
 
 /// Fields of a table at all depths.
@@ -15,6 +15,7 @@ const DEEPEST_NESTING: usize = 32;
 /// Amounts have no more decimals than this. Long fractions are printed doubles.
 const AMOUNT_SCALE: i64 = 9;
 const QUOTED_BYTES: usize = 60;
+const DOUBT_SAMPLE: usize = 100;
 
 /// Why a record does not fit the shape.
 #[derive(Debug)]
@@ -150,7 +151,7 @@ impl Node {
             Found::Boolean if untyped => Some(Kind::Boolean),
             Found::Object if untyped => Some(Kind::Struct),
             Found::List if untyped => {
-                self.children = vec![Self { name: "element".into(), ..Self::of(Kind::Blank) }];
+                self.children = vec![Self { name: "element".into(), ..Self::default() }];
                 Some(Kind::List)
             }
             Found::Number => Number::parse(text).and_then(|number| self.kind_for_number(&number)),
@@ -241,10 +242,7 @@ impl Node {
         if !self.is_open() && !(is_code && self.settled == Kind::Int64) {
             return None;
         }
-        let had_type = !matches!(self.kind, Kind::Unknown | Kind::Blank) && !is_code;
-        let other = "list it under `nulls` if it means NULL, or declare the column's type";
-        let advice = spelling_advice(text).or(had_type.then_some(other));
-        self.doubt = advice.map(|advice| format!("{}: {advice}", quoted(text)));
+        self.doubt = (!is_code).then(|| text.to_vec());
         Some(Kind::Text)
     }
 
@@ -285,6 +283,18 @@ impl Node {
     }
 }
 
+/// What to tell of a column that `culprit` made text, if its `values` look like another type.
+pub(crate) fn doubt<'a>(culprit: &[u8], values: impl Iterator<Item = &'a str>) -> Option<String> {
+    let is_typed = |text: &[u8]| {
+        Moment::iso(text).is_some() || Number::parse(text).is_some_and(|number| !number.padded)
+    };
+    let typed: Vec<bool> = values.take(DOUBT_SAMPLE).map(|it| is_typed(it.as_bytes())).collect();
+    let is_odd = 2 * typed.iter().filter(|typed| **typed).count() >= typed.len().max(1);
+    let general = "list it under `nulls` if it means NULL, or declare the column's type";
+    let advice = spelling_advice(culprit).or(is_odd.then_some(general))?;
+    Some(format!("{}: {advice}", quoted(culprit)))
+}
+
 /// For text that is probably a date or a number, what would have it read as one.
 fn spelling_advice(text: &[u8]) -> Option<&'static str> {
     let is_number = |comma| {
@@ -293,7 +303,7 @@ fn spelling_advice(text: &[u8]) -> Option<&'static str> {
     if is_ambiguous_date(text) {
         Some("this date can be read in two ways; set `date_format`, such as \"%d/%m/%Y\"")
     } else if Number::parse(text).is_none() && (is_number(true) || is_number(false)) {
-        Some("to read it as a number, declare the column's type and set `decimal_comma`")
+        Some("to read it as a number, declare the column's type; set `decimal_comma` if it has a comma")
     } else {
         None
     }

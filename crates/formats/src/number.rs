@@ -86,7 +86,7 @@ impl Short {
         let steps = i64::from(2 * error > step) - i64::from(2 * error < -step);
         let error = (error - i128::from(steps) * step).abs();
         let is_sure = 2 * error < step && ((1 << 52) + 2..(1 << 53) - 2).contains(&mantissa);
-        let survives = magnitude < 10u64.pow(17) && error <= 1 << (shift - 1);
+        let survives = magnitude < 10u64.pow(17) && error < 1 << (shift - 1);
         is_sure.then(|| (signed(f64::from_bits(bits.wrapping_add_signed(steps))), survives))
     }
 }
@@ -246,7 +246,7 @@ impl<'a> Number<'a> {
     }
 }
 
-/// Rewrites a number as people type it, such as `1.234,5`, with a point and no grouping.
+/// Rewrites a number as people type it, such as `1.234,5` or `(17)`, with a point and no grouping.
 /// With `grouped` false, only the decimal mark may differ.
 pub(crate) fn plain_spelling(text: &[u8], comma: bool, grouped: bool) -> Option<Cow<'_, [u8]>> {
     let (mark, group) = if comma { (',', '.') } else { ('.', ',') };
@@ -255,6 +255,10 @@ pub(crate) fn plain_spelling(text: &[u8], comma: bool, grouped: bool) -> Option<
         return Some(text.into());
     }
     let text = std::str::from_utf8(text).ok()?;
+    let bracketed = text.strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+    let negative = bracketed.or(text.strip_suffix('-')).or(text.strip_prefix('\u{2212}'));
+    let negative = negative.filter(|_| grouped).map(|magnitude| format!("-{magnitude}"));
+    let text = negative.as_deref().unwrap_or(text);
     let (whole, fraction) = text.split_once(mark).map_or((text, None), |(a, b)| (a, Some(b)));
     let mut groups = whole.split(is_group);
     let mut plain = groups.next()?.to_owned();
@@ -337,6 +341,7 @@ mod tests {
         let plain = |text: &str, comma| plain_spelling(text.as_bytes(), comma, true).map(Vec::from);
         assert_eq!(plain("-1,234,567.5", false), Some(b"-1234567.5".into()));
         assert_eq!(plain("1.234,5", true), Some(b"1234.5".into()));
+        assert_eq!(plain("(1,234.5)", false), Some(b"-1234.5".into()));
         assert_eq!(plain("12,5", false), None);
         assert_eq!(plain("0,125", false), None);
     }

@@ -16,7 +16,7 @@ pub(crate) enum Kind {
     /// Only NULLs so far, so the table has no such column yet.
     #[default]
     Unknown,
-    /// No value so far, but the table needs a type: a CSV column or the element of empty lists.
+    /// No value so far, but the table needs a type: a CSV column.
     Blank,
     Boolean,
     Int32,
@@ -78,9 +78,9 @@ pub(crate) struct Node {
     /// What an integer counts in a time column.
     #[serde(skip)]
     pub unit: Option<EpochUnit>,
-    /// Why a column that looks typed stays text, to be logged once.
+    /// The CSV field that made the column text, until that has been looked into.
     #[serde(skip)]
-    pub doubt: Option<String>,
+    pub doubt: Option<Vec<u8>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -207,7 +207,10 @@ impl Node {
             Kind::Instant => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
             Kind::Blank | Kind::Text => DataType::Utf8,
             Kind::Binary => DataType::Binary,
-            Kind::List => DataType::List(Arc::new(self.children[0].field()?)),
+            Kind::List => {
+                let element = self.children[0].data_type().unwrap_or(DataType::Utf8);
+                DataType::List(Arc::new(Field::new("element", element, true)))
+            }
             Kind::Struct => DataType::Struct(Some(self.fields()).filter(|all| !all.is_empty())?),
             Kind::Map => {
                 let pair = &self.children[0].children;

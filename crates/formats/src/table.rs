@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Fields, Schema, SchemaRef};
 use lakefeed_project::{ColumnType, Format, TableOptions, normalize_name};
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use crate::csv::{self, Dialect};
 use crate::rows::{self, Reader};
 use crate::scalar::Style;
 use crate::shape::{Kind, Node};
-use crate::{DecodeOptions, Decoded, Output, Reject, common_type, json};
+use crate::{DecodeOptions, Decoded, Output, Reject, common_type, infer, json};
 
 /// JSON, CSV and Parquet share one shape, so a source may mix them.
 #[derive(Clone)]
@@ -101,7 +101,11 @@ impl TableDecoder {
     ) -> Decoded {
         let (batches, bad) = rows::decode(&mut self.root, records, style, read);
         for column in &mut self.root.children {
-            if let Some(doubt) = column.doubt.take() {
+            if let Some(culprit) = column.doubt.take()
+                && let Some(values) = batches.first().and_then(|it| it.column_by_name(&column.name))
+                && let Some(values) = values.as_string_opt::<i32>()
+                && let Some(doubt) = infer::doubt(&culprit, values.iter().flatten())
+            {
                 tracing::warn!("{}.{} is text because of {doubt}", self.name, column.name);
             }
         }

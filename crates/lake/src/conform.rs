@@ -22,6 +22,7 @@ pub fn storable_type(data_type: &DataType) -> Result<DataType> {
 pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(match (array.data_type(), to) {
         (from, to) if from == to => array.clone(),
+        _ if array.null_count() == array.len() => new_null_array(to, array.len()),
         (DataType::Struct(_), DataType::Struct(fields)) => {
             let from = array.as_struct();
             let columns = fields.iter().map(|field| match from.column_by_name(field.name()) {

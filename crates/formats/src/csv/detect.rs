@@ -117,13 +117,18 @@ fn regularity(rows: &[Row]) -> (usize, usize) {
     if cells > 1 && has_header { (agreeing, cells) } else { (0, 0) }
 }
 
-/// How many rows above the header are a title or notes. These are narrower than the table.
+/// How many rows above the header are a title or notes. These are narrow or mostly empty.
 fn titles(rows: &[Row]) -> usize {
     let (_, cells) = usual_count(rows);
     let regular = rows.iter().filter(|row| row.cells.len() == cells);
     let width = regular.map(Row::width).max().unwrap_or(0);
-    let is_title =
-        |row: &&Row| row.width() < width && (row.cells.len() != cells || row.width() * 2 <= width);
+    let is_title = |row: &&Row| {
+        let is_sparse = 2 * row.cells.iter().filter(|it| !it.trim().is_empty()).count() <= width;
+        match row.width() < width {
+            true => is_sparse || row.cells.len() != cells,
+            false => is_sparse && width > 3,
+        }
+    };
     let titles = rows.iter().take_while(is_title).count();
     // A row with numbers or dates is data, so the narrow row above it was the header after all.
     let is_value =

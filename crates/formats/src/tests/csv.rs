@@ -97,6 +97,8 @@ fn ambiguous_values_need_a_setting() {
 fn headers_may_be_missing_empty_or_repeated() {
     let settings = json!({"format": "csv", "header": false, "columns": {"id": "int"}});
     check(settings, &["1,x\n"], &["id int, column_2 varchar", "1|x"]);
+    let grouped = ["a bigint, b bigint, c bigint, d bigint", "1|2|3|4"];
+    check(json!({"format": "csv"}), &["left,,,right\na,b,c,d\n1,2,3,4\n"], &grouped);
     let expected = ["column_1 bigint, a bigint, a_2 bigint", "0|1|2"];
     check(json!({"format": "csv"}), &[",a,a\n0,1,2\n"], &expected);
 }

@@ -96,10 +96,10 @@ fn a_bad_first_value_does_not_decide_the_type() {
 fn nulls_leave_a_field_untyped_and_empty_lists_stay_lists() {
     check(
         json!({}),
-        &[r#"{"id":1,"a":null,"b":[]}"#, r#"{"id":2,"a":[1],"b":[{"X y":true},null]}"#],
+        &[r#"{"id":1,"a":null,"b":[]}"#, r#"{"b":[{"X y":null}]}"#, r#"{"id":2,"a":[1],"b":[{"X y":true},null]}"#],
         &[
             "id bigint, b varchar[]",
-            "1|[]",
+            "1|[]", "id bigint, b varchar[]", "NULL|[NULL]",
             "retype b struct(x_y boolean)[]",
             "id bigint, a bigint[], b struct(x_y boolean)[]",
             "2|[1]|[{x_y: true}, NULL]",
@@ -182,6 +182,13 @@ fn a_broken_line_costs_only_itself() {
             "#4 field `a`: the key appears twice",
         ],
     );
+}
+
+#[test]
+fn a_bad_start_does_not_hide_the_layout() {
+    for text in ["{bad\nworse\n{\"a\":1}", "// made\n// today\n[\n {\n\"a\": 1}\n]"] {
+        check(json!({}), &[text], &["a bigint", "1", "#0 invalid JSON...", "#1 invalid JSON..."]);
+    }
 }
 
 #[test]
