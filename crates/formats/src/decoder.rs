@@ -61,7 +61,8 @@ impl DecodeOptions {
         }
         for column in epochs.keys().map(|column| normalize_name(column)) {
             let mut tables = self.tables.iter().map(|table| self.settings.table_options(table));
-            if !tables.any(|table| table.columns.get(&column).is_some_and(|it| it.0.is_temporal())) {
+            if !tables.any(|table| table.columns.get(&column).is_some_and(|it| it.0.is_temporal()))
+            {
                 bail!("`epochs` names `{column}`, which `columns` must declare as a date or time");
             }
         }

@@ -103,7 +103,8 @@ fn spans_lines(text: &[u8]) -> bool {
         // A cut-off first line is followed by the next record, not by more of itself.
         (b'{', None) => {
             let first_value = IgnoredAny::deserialize(&mut Deserializer::from_slice(text));
-            (next != b'{' || first.ends_with(b"[")) && first_value.err().is_none_or(|it| it.is_eof())
+            (next != b'{' || first.ends_with(b"["))
+                && first_value.err().is_none_or(|it| it.is_eof())
         }
         _ => false,
     }

@@ -303,7 +303,9 @@ fn spelling_advice(text: &[u8]) -> Option<&'static str> {
     if is_ambiguous_date(text) {
         Some("this date can be read in two ways; set `date_format`, such as \"%d/%m/%Y\"")
     } else if Number::parse(text).is_none() && (is_number(true) || is_number(false)) {
-        Some("to read it as a number, declare the column's type; set `decimal_comma` if it has a comma")
+        Some(
+            "to read it as a number, declare the column's type; set `decimal_comma` if it has a comma",
+        )
     } else {
         None
     }

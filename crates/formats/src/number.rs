@@ -80,7 +80,8 @@ impl Short {
         // Otherwise it may be one step off. In integers, a step is 5^scale and a digit 2^shift.
         let bits = estimate.to_bits();
         let (mantissa, exponent) = (bits & ((1 << 52) - 1) | 1 << 52, bits >> 52);
-        let shift = 1075u64.checked_sub(exponent + scale as u64).filter(|it| (1..64).contains(it))?;
+        let shift =
+            1075u64.checked_sub(exponent + scale as u64).filter(|it| (1..64).contains(it))?;
         let step = POWERS[scale] >> scale;
         let error = (i128::from(magnitude) << shift) - i128::from(mantissa) * step;
         let steps = i64::from(2 * error > step) - i64::from(2 * error < -step);
@@ -224,7 +225,9 @@ impl<'a> Number<'a> {
         let survives = match self.digits {
             0 => true,
             digits if digits <= DOUBLE_DIGITS.into() && value.is_normal() => true,
-            1..=17 => self.short().is_some_and(|(_, survives)| survives) || self.is_printed_from(value),
+            1..=17 => {
+                self.short().is_some_and(|(_, survives)| survives) || self.is_printed_from(value)
+            }
             _ => false,
         };
         survives.then_some(value)

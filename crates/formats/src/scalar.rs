@@ -10,7 +10,6 @@ use crate::number::{Number, POWERS, Short, plain_spelling, twos_complement};
 use crate::shape::{Kind, Spelling};
 use crate::time::{DAY_MICROS, Moment, time_of_day};
 
-
 /// The years 1 to 9999. A count outside them was written in another unit.
 const PLAUSIBLE_MICROS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
 
@@ -36,7 +35,7 @@ impl Style {
 
     /// Text that merely looks like a date in a form other than ISO is one only in CSV.
     #[inline(always)]
- pub fn moment(&self, text: &[u8], declared: bool) -> Option<Moment> {
+    pub fn moment(&self, text: &[u8], declared: bool) -> Option<Moment> {
         if let Some(form) = &self.date_format
             && let Some(moment) = Moment::in_form(text, form)
         {

@@ -116,7 +116,8 @@ fn read_usual<'a>(input: &'a [u8], start: usize, parts: &mut Parts<'a>) -> Optio
     let rest = object(rest, b",\"transaction\":").map_or(rest, |(_, rest)| rest);
     let (op, rest) = rest.strip_prefix(b",\"op\":\"")?.split_at_checked(1)?;
     // Only times are left. They are passed over as if the quote after `op` had opened an object.
-    let times = rest.strip_prefix(b"\"").filter(|it| it.starts_with(b",\"ts_") || it.starts_with(b"}"))?;
+    let times =
+        rest.strip_prefix(b"\"").filter(|it| it.starts_with(b",\"ts_") || it.starts_with(b"}"))?;
     let end = scan::nested_end(input, input.len() - times.len() - 1)?;
     (parts.envelope.before, parts.envelope.after) = (before, after);
     (parts.envelope.table, parts.op) = (table_name(source), op);

@@ -154,7 +154,7 @@ impl Decoder for StreamDecoder {
                 Ok((Some(index), envelope)) => {
                     if pending.len() <= index {
                         let share = messages.len() / self.tables.len();
- pending.resize_with(index + 1, || Pending::with_capacity(share));
+                        pending.resize_with(index + 1, || Pending::with_capacity(share));
                     }
                     let (table, rows) = (&mut self.tables[index], &mut pending[index]);
                     if let Err(misfit) = table.add(format, &envelope, message, rows, &mut decoded) {

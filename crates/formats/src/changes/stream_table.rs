@@ -61,7 +61,6 @@ impl<'a> Pending<'a> {
         }
     }
 
-
     pub fn rows_before(&self, message: usize) -> usize {
         self.landed.iter().map(|run| run.partition_point(|other| *other < message)).sum()
     }

@@ -121,7 +121,7 @@ impl Dialect {
     }
 
     #[inline(always)]
-fn quoted_cell<'a>(&self, record: &'a [u8], start: usize) -> Fit<(Cell<'a>, usize)> {
+    fn quoted_cell<'a>(&self, record: &'a [u8], start: usize) -> Fit<(Cell<'a>, usize)> {
         let (close, has_quotes) = closing_quote(record, start)
             .ok_or_else(|| Misfit::malformed("a field's opening quote is never closed"))?;
         let end = self.skip_padding(record, close + 1);
@@ -198,7 +198,9 @@ impl RowReader<'_> {
             };
             if is_null {
                 column.push_null();
-            } else if column.kind == Kind::Text && end - start == text.len() + 2 * usize::from(quoted) {
+            } else if column.kind == Kind::Text
+                && end - start == text.len() + 2 * usize::from(quoted)
+            {
                 // The record, unlike the cell, has bytes to spare for a copy of fixed size.
                 let first = start + usize::from(quoted);
                 column.append_bytes(record, first..first + text.len());

@@ -96,10 +96,16 @@ fn a_bad_first_value_does_not_decide_the_type() {
 fn nulls_leave_a_field_untyped_and_empty_lists_stay_lists() {
     check(
         json!({}),
-        &[r#"{"id":1,"a":null,"b":[]}"#, r#"{"b":[{"X y":null}]}"#, r#"{"id":2,"a":[1],"b":[{"X y":true},null]}"#],
+        &[
+            r#"{"id":1,"a":null,"b":[]}"#,
+            r#"{"b":[{"X y":null}]}"#,
+            r#"{"id":2,"a":[1],"b":[{"X y":true},null]}"#,
+        ],
         &[
             "id bigint, b varchar[]",
-            "1|[]", "id bigint, b varchar[]", "NULL|[NULL]",
+            "1|[]",
+            "id bigint, b varchar[]",
+            "NULL|[NULL]",
             "retype b struct(x_y boolean)[]",
             "id bigint, a bigint[], b struct(x_y boolean)[]",
             "2|[1]|[{x_y: true}, NULL]",

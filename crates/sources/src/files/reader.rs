@@ -116,7 +116,7 @@ impl Reader {
             pattern,
             cursors: HashMap::new(),
             buffer: Vec::new(),
- block_bytes: BLOCK_BYTES,
+            block_bytes: BLOCK_BYTES,
             waiting: HashMap::new(),
             is_first: true,
         })
