@@ -88,7 +88,7 @@ pub enum Command {
     Verify {
         /// By default every table
         tables: Vec<String>,
-        /// Compare source tables with their database instead
+        /// Also compare source tables with their database
         #[arg(long)]
         source: bool,
         /// Resync the tables that differ from their database

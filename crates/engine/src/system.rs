@@ -27,7 +27,7 @@ use crate::upkeep::health_batch;
 type Builder = fn(Option<(&Engine, &Snapshot)>) -> Result<RecordBatch>;
 
 static TABLES: LazyLock<Vec<(&str, SchemaRef, Builder)>> = LazyLock::new(|| {
-    let builders: [(&str, Builder); 8] = [
+    let builders: [(&str, Builder); 9] = [
         ("system.snapshots", |at| {
             snapshots(&rows(at, all_records)?, at.map(|(_, snapshot)| snapshot))
         }),

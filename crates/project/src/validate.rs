@@ -69,6 +69,8 @@ pub(crate) fn check_header(header: &Header) -> Result<(), Mistake> {
         ("wait_for", !header.wait_for.is_empty()),
         ("lookback", header.lookback > 0),
         ("as_of", !header.as_of.is_empty()),
+        ("timeout", header.timeout.is_some()),
+        ("retries", header.retries.is_some() && header.schedule.is_none()),
     ];
     let for_stored = [
         ("interval", header.interval.is_some()),

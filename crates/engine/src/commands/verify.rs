@@ -75,6 +75,10 @@ pub(crate) struct Verdict(pub &'static str, pub String);
 
 impl Engine {
     pub(super) fn verify(&self, tables: &[String]) -> Result<Report> {
+        report(&self.verify_lake(tables)?)
+    }
+
+    fn verify_lake(&self, tables: &[String]) -> Result<Vec<(String, Verdict)>> {
         let head = self.snapshot();
         tables.iter().try_for_each(|name| table_in(&head, name).map(drop))?;
         let files = match self.lake().verify_files(tables) {
@@ -83,12 +87,12 @@ impl Engine {
                 format!("{} match their checksums", counted(count as u64, "object")),
             ),
             Err(error) => {
-                return report(&[("files".into(), Verdict(DIFFERS, format!("{error:#}")))]);
+                return Ok(vec![("files".into(), Verdict(DIFFERS, format!("{error:#}")))]);
             }
         };
         let mut verdicts = vec![("files".to_owned(), files)];
         verdicts.extend(self.verify_models(tables, &head)?);
-        report(&verdicts)
+        Ok(verdicts)
     }
 
     pub(crate) fn verify_models(
@@ -193,6 +197,7 @@ impl Engine {
             }
             verdicts.append(&mut found);
         }
+        verdicts.extend(self.verify_lake(tables)?);
         let mut report = report(&verdicts)?;
         repairs.messages.into_iter().for_each(|message| report.note(repairs.outcome, message));
         Ok(report)

@@ -258,8 +258,13 @@ impl Models {
         if fault.cause == Cause::NotYet {
             slot.again_at = Some(now + WAIT_PERIOD);
         }
-        slot.retry =
-            Some(Retry { tried: entry.inputs, failures, not_before: Instant::now() + wait, when });
+        slot.retry = Some(Retry {
+            tried: entry.inputs,
+            rebuilds: entry.orders.rebuild,
+            failures,
+            not_before: Instant::now() + wait,
+            when,
+        });
         slot.standing.fault = Some(fault);
     }
 
@@ -290,9 +295,10 @@ impl Models {
         }
         for (name, slot) in &mut self.slots {
             let standing = &mut slot.standing;
-            (standing.state, standing.reason) = states.remove(name.as_str()).unwrap_or_else(|| {
-                (State::Held, self.graph.problems.get(name).map(ToString::to_string))
-            });
+            let refusal = || Some((State::Held, Some(self.graph.problems.get(name)?.to_string())));
+            if let Some(state) = states.remove(name.as_str()).or_else(refusal) {
+                (standing.state, standing.reason) = state;
+            }
             let moved = slot.seen.iter().filter(|(name, seen)| {
                 !world.tables.get(*name).is_some_and(|table| same(seen, table))
             });

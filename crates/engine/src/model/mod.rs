@@ -129,6 +129,7 @@ struct Slot {
 struct Retry {
     tried: Tables,
     failures: u32,
+    rebuilds: bool,
     not_before: Instant,
     when: RetryWhen,
 }

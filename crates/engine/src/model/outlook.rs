@@ -180,12 +180,20 @@ impl Models {
     ) -> Wish {
         let (slot, now) = (&self.slots[unit.name()], self.context.now());
         let mut orders = slot.request.unwrap_or_default();
+        orders.rebuild |= slot.retry.as_ref().is_some_and(|retry| retry.rebuilds);
         let by_clock = outlook.reached(slot.again_at, now);
         orders.next_look = slot.again_at.filter(|_| slot.request.is_none());
+        let is_forced = orders.accept || orders.rebuild;
+        let has_all_data =
+            || is_forced || !self.graph.upstream(unit.name()).into_iter().any(catching_up);
         if unit.is_timed() {
-            self.look_at_clock(unit, slot, &mut orders, catching_up, outlook);
+            self.look_at_clock(unit, slot, &mut orders, &has_all_data, outlook);
         }
         let is_time = orders.due || orders.span.is_some();
+        // A run that leaves out what has failed would pass, and clear the fault.
+        if unit.is_timed() && !is_time && slot.standing.fault.is_some() && !has_all_data() {
+            return Wish::Stay;
+        }
         if slot.request.is_some() {
             return Wish::Run(orders, false);
         }
@@ -221,12 +229,12 @@ impl Models {
         unit: &Unit,
         slot: &Slot,
         orders: &mut Orders,
-        catching_up: &dyn Fn(&str) -> bool,
+        has_all_data: &dyn Fn() -> bool,
         outlook: &mut Outlook,
     ) {
         let (calendar, header, now) = (self.context.calendar, unit.header(), self.context.now());
         let Some(built) = &slot.standing.built else { return };
-        let has_all_data = || !self.graph.upstream(unit.name()).into_iter().any(catching_up);
+
         let Some(length) = header.interval else {
             let next =
                 |schedule| calendar.next_run(schedule, built.ran_at.unwrap_or(Time::UNIX_EPOCH));
