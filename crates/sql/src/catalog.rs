@@ -15,6 +15,7 @@ use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use itertools::Itertools;
 use lakefeed_lake::Table;
+use parking_lot::Mutex;
 
 use crate::error::external;
 use crate::scan::LakeTable;
@@ -30,6 +31,13 @@ enum Entry {
     Table { table: Table, key: Vec<String> },
     View(Arc<str>),
     Computed(SchemaRef, Compute),
+}
+
+/// All that a plan depends on in a name.
+#[derive(PartialEq)]
+pub(crate) enum Definition {
+    Columns(SchemaRef),
+    View(Arc<str>),
 }
 
 /// Tables and views by their `schema.name`. Cheap to clone. Adding a name again replaces it.
@@ -91,6 +99,14 @@ impl Catalog {
         }
     }
 
+    pub(crate) fn definition(&self, name: &str) -> Option<Definition> {
+        Some(match self.entries.get(name)? {
+            Entry::Table { table, .. } => Definition::Columns(table.schema().clone()),
+            Entry::Computed(schema, _) => Definition::Columns(schema.clone()),
+            Entry::View(sql) => Definition::View(sql.clone()),
+        })
+    }
+
     /// Refuses a name that is not here, and suggests the one that was likely meant.
     pub(crate) fn check(&self, reference: &Reference) -> Result<(), SqlError> {
         let name = reference.name.strip_prefix("lakefeed.").filter(|rest| rest.contains('.'));
@@ -117,6 +133,8 @@ pub(crate) struct Provider {
     /// The views that are being expanded, outermost first.
     pub views: Vec<String>,
     pub schema: String,
+    /// Every name that planning has asked for.
+    pub resolved: Arc<Mutex<Vec<String>>>,
 }
 
 impl fmt::Debug for Provider {
@@ -128,7 +146,13 @@ impl fmt::Debug for Provider {
 impl Provider {
     pub(crate) fn new(session: &Session, catalog: &Catalog) -> Self {
         let (session, catalog) = (session.clone(), catalog.clone());
-        Self { session, catalog, views: Vec::new(), schema: String::new() }
+        Self {
+            session,
+            catalog,
+            views: Vec::new(),
+            schema: String::new(),
+            resolved: Arc::default(),
+        }
     }
 
     fn entry(&self, table: &str) -> Option<&Entry> {
@@ -137,6 +161,19 @@ impl Provider {
 
     fn names(&self) -> impl Iterator<Item = (&str, &str)> {
         self.catalog.entries.keys().filter_map(|name| name.split_once('.'))
+    }
+
+    /// What a name stands for, unless it is a view.
+    pub(crate) fn scannable(&self, name: &str) -> Option<Arc<dyn TableProvider>> {
+        let zone = self.session.zone();
+        Some(match self.catalog.entries.get(name)? {
+            Entry::View(_) => return None,
+            Entry::Table { table, .. } => Arc::new(LakeTable::new(table.clone(), zone)),
+
+            Entry::Computed(schema, rows) => {
+                Arc::new(Computed { schema: sql_schema(schema, zone), rows: rows.clone() })
+            }
+        })
     }
 
     async fn view(&self, name: String, sql: &str) -> Result<ViewTable, SqlError> {
@@ -183,17 +220,12 @@ impl SchemaProvider for Provider {
     }
 
     async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let zone = self.session.zone();
-        Ok(Some(match self.entry(name) {
-            None => return Ok(None),
-            Some(Entry::Table { table, .. }) => Arc::new(LakeTable::new(table.clone(), zone)),
-            Some(Entry::View(sql)) => {
-                Arc::new(self.view(format!("{}.{name}", self.schema), sql).await?)
-            }
-            Some(Entry::Computed(schema, rows)) => {
-                Arc::new(Computed { schema: sql_schema(schema, zone), rows: rows.clone() })
-            }
-        }))
+        let name = format!("{}.{name}", self.schema);
+        self.resolved.lock().push(name.clone());
+        match self.catalog.entries.get(&name) {
+            Some(Entry::View(sql)) => Ok(Some(Arc::new(self.view(name, sql).await?))),
+            _ => Ok(self.scannable(&name)),
+        }
     }
 }
 

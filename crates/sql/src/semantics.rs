@@ -8,7 +8,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result, ScalarValue};
 use datafusion::functions::datetime::expr_fn::to_local_time;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, TypePlanner};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
     Cast, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, Volatility, cast, create_udf,
@@ -128,48 +128,67 @@ fn operands(expr: &mut Expr) -> Vec<Vec<&mut Expr>> {
     }
 }
 
-/// A decimal that meets a float becomes a float, and a date that meets a timestamp takes its type.
-/// DataFusion would pick a decimal that fails on large floats, and nanoseconds that end in 2262.
 fn align_operands(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
-    for group in operands(&mut expr) {
-        let type_of = |operand: &&mut Expr| operand.get_type(schema).unwrap_or(DataType::Null);
-        let types: Vec<_> = group.iter().map(type_of).collect();
-        let has_float = types.iter().any(DataType::is_floating);
-        let timestamp = types.iter().find(|t| matches!(t, DataType::Timestamp(..)));
-        for (operand, own) in group.into_iter().zip(&types) {
-            let target = match timestamp {
-                _ if has_float && own.is_decimal() => &DataType::Float64,
-                Some(timestamp) if *own == DataType::Date32 => timestamp,
-                Some(timestamp) if matches!(operand, Expr::Literal(ScalarValue::Utf8(_), _)) => {
-                    timestamp
-                }
-                _ => continue,
-            };
-            *operand = cast(std::mem::take(operand), target.clone());
-        }
-    }
+    let divides = matches!(&expr, Expr::BinaryExpr(binary) if binary.op == Operator::Divide);
+    operands(&mut expr).into_iter().for_each(|group| align(group, divides, schema));
     Ok(expr)
 }
 
-/// Integer overflow is an error, an instant becomes a wall-clock value in its own zone, and date
-/// patterns may be written as in Postgres or Spark.
+/// A decimal that meets a float, or is in a division, becomes a float, and a date that meets a
+/// timestamp takes its type. DataFusion would pick a decimal that fails on large floats, cut a
+/// quotient after four digits, and use nanoseconds that end in 2262.
+fn align(operands: Vec<&mut Expr>, divides: bool, schema: &DFSchema) {
+    let type_of = |operand: &&mut Expr| operand.get_type(schema).unwrap_or(DataType::Null);
+    let types: Vec<_> = operands.iter().map(type_of).collect();
+    let to_float = divides || types.iter().any(DataType::is_floating);
+    let timestamp = types.iter().find(|t| matches!(t, DataType::Timestamp(..)));
+    for (operand, own) in operands.into_iter().zip(&types) {
+        let is_text = matches!(operand, Expr::Literal(ScalarValue::Utf8(_), _));
+        let target = match timestamp {
+            _ if to_float && own.is_decimal() => &DataType::Float64,
+            Some(timestamp) if *own == DataType::Date32 || is_text => timestamp,
+            _ => continue,
+        };
+        *operand = cast(std::mem::take(operand), target.clone());
+    }
+}
+
+/// Aligns arithmetic as soon as it is planned, so that subqueries see its final type.
+#[derive(Debug)]
+pub(crate) struct Arithmetic;
+
+impl ExprPlanner for Arithmetic {
+    fn plan_binary_op(
+        &self,
+        mut expr: RawBinaryExpr,
+        schema: &DFSchema,
+    ) -> Result<PlannerResult<RawBinaryExpr>> {
+        use ast::BinaryOperator::{Divide, Minus, Multiply, Plus};
+        if matches!(expr.op, Plus | Minus | Multiply | Divide) {
+            align(vec![&mut expr.left, &mut expr.right], expr.op == Divide, schema);
+        }
+        Ok(PlannerResult::Original(expr))
+    }
+}
+
+/// Overflow and division by zero are errors, an instant becomes a wall-clock value in its own
+/// zone, and date patterns may be written as in Postgres or Spark.
 fn strict_evaluation(expr: Expr, schema: &DFSchema) -> Result<Expr> {
-    let integer = |expr: &Expr| expr.get_type(schema).ok().filter(DataType::is_integer);
+    let type_of = |expr: &Expr| expr.get_type(schema).unwrap_or(DataType::Null);
     Ok(match expr {
-        Expr::BinaryExpr(binary)
-            if integer(&binary.left).is_some_and(|left| Some(left) == integer(&binary.right)) =>
-        {
-            match checked::operator(binary.op) {
+        Expr::BinaryExpr(binary) => {
+            let left = type_of(&binary.left);
+            match checked::operator(binary.op, &left).filter(|_| left == type_of(&binary.right)) {
                 Some(function) => function.call(vec![*binary.left, *binary.right]),
                 None => Expr::BinaryExpr(binary),
             }
         }
-        Expr::Negative(operand) => {
-            match integer(&operand).zip(checked::operator(Operator::Minus)) {
-                Some((own, minus)) => minus.call(vec![lit(ScalarValue::new_zero(&own)?), *operand]),
-                None => Expr::Negative(operand),
+        Expr::Negative(operand) => match checked::operator(Operator::Minus, &type_of(&operand)) {
+            Some(minus) => {
+                minus.call(vec![lit(ScalarValue::new_zero(&type_of(&operand))?), *operand])
             }
-        }
+            None => Expr::Negative(operand),
+        },
         Expr::Cast(conversion) => cast_between_zones(conversion, schema),
         Expr::AggregateFunction(mut call)
             if call.params.distinct && call.params.order_by.is_empty() =>

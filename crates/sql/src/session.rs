@@ -15,7 +15,7 @@ use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryPool, MemoryReservation,
 };
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder, TaskContext};
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::parser::Statement;
@@ -23,8 +23,9 @@ use datafusion::sql::sqlparser::ast;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::catalog::Provider;
+use crate::plan_cache::{PlanCache, Request, is_timeless};
 use crate::types::{UTC, schema_of};
-use crate::{Catalog, Rows, SqlError, functions, history, parse, semantics};
+use crate::{Catalog, Rows, SqlError, functions, history, parse, semantics, spelling};
 
 const CATALOG_NAME: &str = "lakefeed";
 /// Planning recurses as deep as the query nests.
@@ -49,6 +50,7 @@ struct Shared {
     zone: Arc<str>,
     memory_bytes: usize,
     hashing_memory: Arc<dyn MemoryPool>,
+    plans: PlanCache,
     cores: usize,
     threads: Handle,
     runtime: Option<Runtime>,
@@ -101,6 +103,7 @@ impl Session {
             .with_type_planner(Arc::new(semantics::Timestamps(zone.clone())))
             .build();
         functions::register(&mut state)?;
+        state.register_expr_planner(Arc::new(semantics::Arithmetic))?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("sql")
             .thread_stack_size(STACK_BYTES)
@@ -111,6 +114,7 @@ impl Session {
             zone,
             memory_bytes,
             hashing_memory: Arc::new(GreedyMemoryPool::new(memory_bytes / 4)),
+            plans: PlanCache::default(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             threads: runtime.handle().clone(),
             runtime: Some(runtime),
@@ -125,15 +129,9 @@ impl Session {
         sql: &str,
         params: Vec<ScalarValue>,
     ) -> Result<Rows> {
-        let (provider, sql) = (Provider::new(self, catalog), sql.to_owned());
+        let (provider, request) = (Provider::new(self, catalog), (sql.to_owned(), params));
         let start = async move {
-            let (state, plan) = provider.plan(parse::statement(&sql)?).await?;
-            let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false);
-            if read_only.with_allow_statements(false).verify_plan(&plan).is_err() {
-                return Err(SqlError::new("only queries that read are allowed here").into());
-            }
-            let plan = plan.with_param_values(params).and_then(|plan| state.optimize(&plan));
-            let plan = plan.map_err(SqlError::from)?;
+            let (state, plan) = provider.optimized(request).await?;
             let columns = plan.schema().fields().iter();
             let schema = schema_of(columns.map(|field| (field.name(), field.data_type().clone())));
             Rows::start(&provider.session, state, plan, schema).await
@@ -215,6 +213,33 @@ impl Session {
 }
 
 impl Provider {
+    async fn optimized(&self, request: Request) -> Result<(SessionState, LogicalPlan), SqlError> {
+        let plans = &self.session.0.plans;
+        if let Some(plan) = plans.get(&request, self) {
+            return Ok((self.state(), plan));
+        }
+        let (state, plan) = self.plan(parse::statement(&request.0)?).await?;
+        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false);
+        if read_only.with_allow_statements(false).verify_plan(&plan).is_err() {
+            return Err(SqlError::new("only queries that read are allowed here"));
+        }
+        let plan = plan.with_param_values(request.1.clone())?;
+        let optimized = state.optimize(&plan)?;
+        if is_timeless(&plan)? {
+            plans.put(request, self, &optimized);
+        }
+        Ok((state, optimized))
+    }
+
+    fn state(&self) -> SessionState {
+        let catalogs = MemoryCatalogProviderList::new();
+        catalogs.register_catalog(CATALOG_NAME.to_owned(), Arc::new(self.clone()));
+        let mut state = self.session.0.state.clone();
+        state.register_catalog_list(Arc::new(catalogs));
+        state.mark_start_execution();
+        state
+    }
+
     /// Resolves a statement's names. The plan is not yet analyzed or optimized.
     pub(crate) async fn plan(
         &self,
@@ -229,12 +254,9 @@ impl Provider {
             let references = parse::references_in(inner.as_ref());
             references.iter().try_for_each(|reference| self.catalog.check(reference))?;
             history::resolve(inner, &mut provider.catalog)?;
+            spelling::respell(inner);
         }
-        let catalogs = MemoryCatalogProviderList::new();
-        catalogs.register_catalog(CATALOG_NAME.to_owned(), Arc::new(provider));
-        let mut state = self.session.0.state.clone();
-        state.register_catalog_list(Arc::new(catalogs));
-        state.mark_start_execution();
+        let state = provider.state();
         let plan = state.statement_to_plan(statement).await?;
         Ok((state, plan))
     }

@@ -1,19 +1,23 @@
-//! Integer arithmetic that fails on overflow, where DataFusion's operators wrap.
+//! Arithmetic that fails where DataFusion's operators wrap or give infinity.
 
+use arrow::array::{Array, ArrayRef, AsArray, Datum};
+use arrow::compute::cast;
 use arrow::compute::kernels::numeric;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Float64Type};
+use arrow::error::ArrowError;
 use datafusion::common::Result;
 use datafusion::logical_expr::{
     ColumnarValue, Operator, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use datafusion::physical_expr_common::datum::apply;
 
-/// The checked form of an operator that can overflow, for two integers of one type.
-pub(crate) fn operator(operator: Operator) -> Option<ScalarUDF> {
+/// The checked form of an operator, if it needs one for two operands of this type.
+pub(crate) fn operator(operator: Operator, operands: &DataType) -> Option<ScalarUDF> {
     let name = match operator {
-        Operator::Plus => "add",
-        Operator::Minus => "subtract",
-        Operator::Multiply => "multiply",
+        Operator::Plus if operands.is_integer() => "add",
+        Operator::Minus if operands.is_integer() => "subtract",
+        Operator::Multiply if operands.is_integer() => "multiply",
+        Operator::Divide if operands.is_floating() => "divide",
         _ => return None,
     };
     Some(Checked { name, operator, signature: Signature::any(2, Volatility::Immutable) }.into())
@@ -47,8 +51,22 @@ impl ScalarUDFImpl for Checked {
         let kernel = match self.operator {
             Operator::Plus => numeric::add,
             Operator::Minus => numeric::sub,
-            _ => numeric::mul,
+            Operator::Multiply => numeric::mul,
+            _ => divide_floats,
         };
         apply(&call.args[0], &call.args[1], kernel)
     }
+}
+
+fn divide_floats(dividends: &dyn Datum, divisors: &dyn Datum) -> Result<ArrayRef, ArrowError> {
+    let quotients = numeric::div(dividends, divisors)?;
+    let (divisors, is_constant) = divisors.get();
+    let divisors = cast(divisors, &DataType::Float64)?;
+    let divisors = divisors.as_primitive::<Float64Type>().values();
+    let by_zero =
+        |row| divisors[if is_constant { 0 } else { row }] == 0.0 && quotients.is_valid(row);
+    if divisors.contains(&0.0) && (0..quotients.len()).any(by_zero) {
+        return Err(ArrowError::DivideByZero);
+    }
+    Ok(quotients)
 }

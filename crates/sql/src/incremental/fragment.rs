@@ -83,15 +83,11 @@ impl Fragment {
         options.execution.target_partitions = 1;
         // A dynamic filter would carry one run's bounds into the next.
         options.optimizer.enable_dynamic_filter_pushdown = false;
-        options.optimizer.enable_topk_dynamic_filter_pushdown = false;
+
         options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
         let plan =
             session.block_on(state.query_planner().create_physical_plan(&chain.data, &state))?;
         Ok(Self { plan, input: schema })
-    }
-
-    pub(super) fn input(&self) -> &SchemaRef {
-        &self.input
     }
 
     pub(super) fn run_on(&self, session: &Session, rows: &RecordBatch, drain: Drain) -> Result<()> {

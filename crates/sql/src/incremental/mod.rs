@@ -6,7 +6,7 @@
 //! So all state is in the lake, commits with the model and spills like any draft.
 //!
 //! Expressions are DataFusion's and are planned once, as are the [`fragment`]s that run windows,
-//! sorts and the remaining aggregates.
+//! `unnest` and the remaining aggregates.
 
 mod aggregate;
 mod folds;
@@ -20,6 +20,7 @@ mod node;
 mod recompute;
 mod source;
 mod store;
+mod top;
 
 use std::ops::Range;
 
@@ -35,6 +36,7 @@ use self::lookup::LookupJoin;
 use self::node::{Node, Operator};
 use self::recompute::Recompute;
 use self::source::{Origin, Tick};
+use self::top::Top;
 use crate::{Catalog, Rows, Session};
 
 /// Raised whenever the meaning of a hidden table's columns changes, which rebuilds every model.
@@ -56,6 +58,7 @@ enum Rule {
     Store(Node),
     Aggregate(Aggregation),
     Recompute(Recompute),
+    Top(Top),
     Lookup(LookupJoin),
     /// Reads no table, so it is computed once.
     Constant(Box<SessionState>, Box<LogicalPlan>),
@@ -74,6 +77,7 @@ impl Step {
             Rule::Store(node) => Some(node),
             Rule::Aggregate(aggregation) => Some(&aggregation.input),
             Rule::Recompute(recompute) => Some(&recompute.input),
+            Rule::Top(top) => Some(&top.input),
             Rule::Lookup(lookup) => Some(&lookup.node),
             Rule::Constant(..) => None,
         }
@@ -88,6 +92,7 @@ impl Step {
             }
             Rule::Aggregate(aggregation) => aggregation.refresh(tick, full, tables),
             Rule::Recompute(recompute) => recompute.refresh(tick, full, &mut tables[0]),
+            Rule::Top(top) => top.refresh(tick, full, &mut tables[0]),
             Rule::Lookup(lookup) => lookup.refresh(tick, full, &mut tables[0]),
             Rule::Constant(state, plan) => {
                 let (session, schema) = (tick.session, tables[0].schema().clone());

@@ -90,3 +90,19 @@ fn one_query_joins_two_times() -> Result<()> {
     assert!(world.compile("select * from t.a for system_time as of 7", &[]).is_err());
     Ok(())
 }
+
+#[test]
+fn a_repeated_query_follows_the_catalog() -> Result<()> {
+    let world = World::new(0)?;
+    let sql = "select v + (select count(*) from t.a) from v.positive";
+    for value in [1, 2] {
+        world.set("t.a", &format!("(1, 0, 'a', {value})"))?;
+        assert_eq!(world.query(sql)?, [(value + 1).to_string()]);
+    }
+    let mut catalog = world.catalog();
+    catalog.add_view("v.positive", "select 40 as v");
+    assert_eq!(lines(world.session.query_blocking(&catalog, sql, Vec::new())?.blocking())?, ["41"]);
+    assert!(world.session.query_blocking(&Default::default(), sql, Vec::new()).is_err());
+    assert_ne!(world.query("select now()")?, world.query("select now()")?);
+    Ok(())
+}

@@ -23,7 +23,7 @@ impl Lowering<'_> {
     pub(super) fn aggregate(&mut self, plan: &LogicalPlan, node: &Aggregate) -> Result<Stored> {
         let key_count = node.group_expr.len();
         let key = Some(Vec::from_iter(0..key_count));
-        let by = if key_count == 0 { "all rows".to_owned() } else { list(&node.group_expr) };
+        let by = list(&node.group_expr);
         let mut columns = self.keys(&node.group_expr, node.input.schema())?;
         let outputs = &types_of(node.schema.as_arrow())[key_count..];
         let mut calls = Vec::new();
@@ -35,10 +35,7 @@ impl Lowering<'_> {
                 );
                 let stored_keys = &ties::columns(plan)[..key_count];
                 let keys = [&node.group_expr[..], stored_keys];
-                return Ok(Stored {
-                    key,
-                    ..self.recompute(plan, &node.input, keys, false, label)?
-                });
+                return Ok(Stored { key, ..self.recompute(plan, &node.input, keys, label)? });
             };
             calls.push(call);
         }

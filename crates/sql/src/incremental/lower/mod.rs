@@ -100,8 +100,12 @@ fn all_columns(schema: &SchemaRef) -> Vec<Physical> {
     fields.map(|(n, field)| Arc::new(Column::new(field.name(), n)) as _).collect()
 }
 
+/// Names the rows that these keys group.
 fn list(expressions: &[Expr]) -> String {
-    expressions.iter().map(|expr| expr.human_display().to_string()).join(", ")
+    match expressions {
+        [] => "all rows".to_owned(),
+        _ => expressions.iter().map(|expr| expr.human_display().to_string()).join(", "),
+    }
 }
 
 /// The column that an expression repeats, or widens so that casting back restores it.
@@ -234,8 +238,8 @@ impl Lowering<'_> {
                 return self.grouping_sets(node);
             }
             LogicalPlan::Aggregate(node) => self.aggregate(plan, node)?,
-            LogicalPlan::Window(window) => self.window(plan, window, false)?,
-            LogicalPlan::Limit(limit) => self.limit(plan, limit)?,
+            LogicalPlan::Window(window) => self.window(plan, window)?,
+            LogicalPlan::Limit(limit) => return self.limit(limit),
             LogicalPlan::RecursiveQuery(_) => bail!("it is recursive"),
             other => bail!("there is no rule for {}", other.display()),
         };

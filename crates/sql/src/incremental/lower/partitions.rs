@@ -1,16 +1,23 @@
 //! Window functions and top-N.
 
 use anyhow::{Result, bail};
+use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{Expr, Filter, Limit, LogicalPlan, Operator, SkipType, Window, lit};
+use datafusion::logical_expr::{
+    Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, SortExpr, Window,
+};
+use datafusion::physical_expr::expressions::{binary, lit};
 
-use super::{Lowering, Stored, list, numbered, place_keys, project, projector, types_of};
+use super::{
+    Lowering, Stored, all_columns, filter, list, numbered, place_keys, project, projector, types_of,
+};
 use crate::incremental::Rule;
 use crate::incremental::fragment::Fragment;
 use crate::incremental::node::Node;
 use crate::incremental::recompute::Recompute;
+use crate::incremental::top::{Ranking, Top};
 use crate::ties::{columns, window_call};
 
 /// The expressions by which every call of a window node partitions.
@@ -22,17 +29,27 @@ fn partition_keys(window: &Window) -> Vec<Expr> {
     common.unwrap_or_default()
 }
 
-/// The highest value that a predicate lets a column have.
-fn upper_bound(predicate: &Expr, column: &Expr) -> Option<u64> {
+/// The highest whole number that a predicate lets a column have.
+fn upper_bound(predicate: &Expr, column: &Expr) -> Option<usize> {
     split_conjunction(predicate).into_iter().find_map(|part| {
         let Expr::BinaryExpr(test) = part else { return None };
-        let Expr::Literal(value, _) = test.right.as_ref() else { return None };
-        let ScalarValue::UInt64(Some(value)) = value.cast_to(&DataType::UInt64).ok()? else {
-            return None;
-        };
-        let bounds = matches!(test.op, Operator::Eq | Operator::LtEq | Operator::Lt);
-        (bounds && test.left.as_ref() == column).then_some(value)
+        let Expr::Literal(ScalarValue::UInt64(Some(value)), _) = *test.right else { return None };
+        match test.op {
+            _ if test.left.as_ref() != column => None,
+            Operator::Eq | Operator::LtEq => value.try_into().ok(),
+            Operator::Lt => value.saturating_sub(1).try_into().ok(),
+            _ => None,
+        }
     })
+}
+
+/// Which rows of each partition are wanted.
+struct Best<'a> {
+    keys: &'a [Expr],
+    order: &'a [SortExpr],
+    ranking: Ranking,
+    last_rank: usize,
+    with_rank: bool,
 }
 
 impl Lowering<'_> {
@@ -43,49 +60,67 @@ impl Lowering<'_> {
         top: &LogicalPlan,
         input: &LogicalPlan,
         [input_keys, result_keys]: [&[Expr]; 2],
-        keeps_best: bool,
         label: String,
     ) -> Result<Stored> {
         let fragment = Fragment::new(self.session, self.state, top, input)?;
         let node = self.lower(input)?;
-        let (mut node, input_keys) = self.with_keys(node, input_keys, input.schema())?;
-        // Top-N seldom reads a partition again, so a copy of all rows would not pay.
-        if !keeps_best {
-            node = self.seekable(node, &input_keys)?;
-        }
+        let key = node.key.clone();
+        let (node, input_keys) = self.with_keys(node, input_keys, input.schema())?;
+        let input = self.seekable(node, &input_keys)?;
         let result = numbered(types_of(top.schema().as_arrow()));
         let (stored, stored_keys) = place_keys(&result, self.keys(result_keys, top.schema())?);
         let to_stored = projector(stored, &result)?;
         let types = types_of(&to_stored.schema);
-        let width = fragment.input().fields().len();
-        let key = node.key.clone().filter(|key| key.iter().all(|column| *column < width));
-        let rule =
-            Recompute { input: node, input_keys, fragment, to_stored, stored_keys, keeps_best };
+        let rule = Recompute { input, input_keys, fragment, to_stored, stored_keys };
         let stored = self.add_step(Rule::Recompute(rule), vec![types], label)?;
         Stored { key, ..stored }.first(result.fields().len())
     }
 
-    /// `top` is the window, or a filter on its ranks.
-    pub(super) fn window(
-        &mut self,
-        top: &LogicalPlan,
-        window: &Window,
-        ranked: bool,
-    ) -> Result<Stored> {
+    pub(super) fn window(&mut self, plan: &LogicalPlan, window: &Window) -> Result<Stored> {
         let keys = partition_keys(window);
         let mut input = &window.input;
         while let LogicalPlan::Window(below) = input.as_ref()
-            && !ranked
             && partition_keys(below) == keys
         {
             input = &below.input;
         }
-        let by = if keys.is_empty() { "all rows".to_owned() } else { list(&keys) };
-        let label = match ranked {
-            true => format!("top rows by {by}: {TOP_RULE}"),
-            false => format!("window over {by}: recomputes each touched partition"),
-        };
-        self.recompute(top, input, [&keys, &keys], ranked, label)
+        let label = format!("window over {}: recomputes each touched partition", list(&keys));
+        self.recompute(plan, input, [&keys, &keys], label)
+    }
+
+    /// The input's columns for its best rows, then their ranks if those are asked for.
+    fn top(&mut self, input: &LogicalPlan, best: Best) -> Result<Node> {
+        let Best { ranking, last_rank, with_rank, .. } = best;
+        let node = self.lower(input)?;
+        let (width, mut key) = (node.schema.fields().len(), node.key.clone());
+        let mut sought = self.keys(best.keys, input.schema())?;
+        for sort in best.order {
+            sought.push(self.physical(&sort.expr, input.schema())?);
+        }
+        // A partition is seldom read again, so a computed key does not earn a copy of all rows.
+        let (columns, mut keys) = place_keys(&node.schema, sought);
+        let input = project(node, columns)?;
+        let options = best.order.iter().map(|sort| SortOptions::new(!sort.asc, sort.nulls_first));
+        let order = keys.split_off(best.keys.len()).into_iter().zip(options).collect();
+        if ranking == Ranking::RowNumber && last_rank == 1 && keys.iter().all(|key| *key < width) {
+            key = Some(keys.clone());
+        }
+
+        // A rank that is always 1 needs no storing.
+        let stores_rank = with_rank && last_rank > 1;
+        let mut types = types_of(&input.schema);
+        let visible: Vec<_> = (0..width).chain(stores_rank.then_some(types.len())).collect();
+        types.extend(stores_rank.then_some(DataType::UInt64));
+        let label = format!(
+            "top {last_rank} of {}: new rows compete with the kept ones; reads again when one leaves",
+            list(best.keys)
+        );
+        let rule = Rule::Top(Top { input, keys, order, ranking, last_rank, stores_rank });
+        let stored = Stored { key, ..self.add_step(rule, vec![types], label)? }.only(&visible)?;
+        let node = self.read(&stored);
+        let mut columns = all_columns(&node.schema);
+        columns.extend((with_rank && !stores_rank).then(|| lit(1u64)));
+        project(node, columns)
     }
 
     /// The input of a filter that keeps only the first ranks of a window, less the other rows.
@@ -94,40 +129,50 @@ impl Lowering<'_> {
             LogicalPlan::Projection(projection) => (Some(projection), &projection.input),
             _ => (None, &filter.input),
         };
-        let LogicalPlan::Window(window) = plan.as_ref() else { return Ok(None) };
-        let ranks = |expr| {
-            window_call(expr)
-                .is_some_and(|c| matches!(c.fun.name(), "row_number" | "rank" | "dense_rank"))
-        };
-        let (Some(rank), true) =
-            (columns(plan).pop(), matches!(&window.window_expr[..], [one] if ranks(one)))
-        else {
-            return Ok(None);
-        };
-        let passes_rank = projection.is_none_or(|projection| projection.expr.contains(&rank));
-        let Some(most) = upper_bound(&filter.predicate, &rank).filter(|_| passes_rank) else {
-            return Ok(None);
-        };
-        let top = LogicalPlan::Filter(Filter::try_new(rank.lt_eq(lit(most)), plan.clone())?);
-        let stored = self.window(&top, window, true)?;
-        let node = self.read(&stored);
-        Ok(Some(match projection {
-            Some(projection) => project(node, self.physicals(&projection.expr, plan.schema())?)?,
-            None => node,
-        }))
+        let Some((input, best)) = ranks_asked_for(plan, &filter.predicate) else { return Ok(None) };
+        let rank = columns(plan).pop().unwrap_or_default();
+        Ok(match projection {
+            None => Some(self.top(input, best)?),
+            Some(projection) if projection.expr.contains(&rank) => Some(project(
+                self.top(input, best)?,
+                self.physicals(&projection.expr, plan.schema())?,
+            )?),
+            Some(_) => None,
+        })
     }
 
-    pub(super) fn limit(&mut self, plan: &LogicalPlan, limit: &Limit) -> Result<Stored> {
-        let LogicalPlan::Sort(sort) = limit.input.as_ref() else {
-            bail!("its LIMIT has no column to choose rows by");
+    pub(super) fn limit(&mut self, limit: &Limit) -> Result<Node> {
+        let (LogicalPlan::Sort(sort), SkipType::Literal(skip), FetchType::Literal(fetch)) =
+            (limit.input.as_ref(), limit.get_skip_type()?, limit.get_fetch_type()?)
+        else {
+            bail!("its LIMIT is not a constant, or has no column to choose rows by");
         };
-        let from_first = matches!(limit.get_skip_type()?, SkipType::Literal(0));
-        let label = match from_first {
-            true => format!("top rows: {TOP_RULE}"),
-            false => "rows after an offset: sorts all rows again".to_owned(),
-        };
-        self.recompute(plan, &sort.input, [&[], &[]], from_first, label)
+        let last_rank = fetch.map_or(usize::MAX, |fetch| fetch.saturating_add(skip));
+        let (ranking, with_rank) = (Ranking::RowNumber, skip > 0);
+        let best = Best { keys: &[], order: &sort.expr, ranking, last_rank, with_rank };
+        let node = self.top(&sort.input, best)?;
+        let mut columns = all_columns(&node.schema);
+        let Some(rank) = columns.pop_if(|_| with_rank) else { return Ok(node) };
+        let past_offset = binary(rank, Operator::Gt, lit(skip as u64), &node.schema)?;
+        project(filter(node, past_offset, format!("skip {skip}")), columns)
     }
 }
 
-const TOP_RULE: &str = "new rows compete with the kept ones; reads again when a kept one leaves";
+/// A window's input and what is wanted of it, if its one call ranks and the predicate bounds that.
+fn ranks_asked_for<'a>(
+    plan: &'a LogicalPlan,
+    predicate: &Expr,
+) -> Option<(&'a LogicalPlan, Best<'a>)> {
+    let LogicalPlan::Window(window) = plan else { return None };
+    let [call] = &window.window_expr[..] else { return None };
+    let call = window_call(call)?;
+    let ranking = match call.fun.name() {
+        "row_number" => Ranking::RowNumber,
+        "rank" => Ranking::Rank,
+        "dense_rank" => Ranking::DenseRank,
+        _ => return None,
+    };
+    let last_rank = upper_bound(predicate, columns(plan).last()?)?;
+    let (keys, order) = (&call.params.partition_by, &call.params.order_by);
+    Some((&window.input, Best { keys, order, ranking, last_rank, with_rank: true }))
+}
