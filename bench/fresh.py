@@ -9,11 +9,10 @@ MySQL, the writer and the reader share the machine with Lakefeed.
 import argparse
 import http.client
 import json
-import multiprocessing
 import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +76,7 @@ def read_wall(connection: http.client.HTTPConnection, process: Process) -> tuple
 def measure(shop: MySqlDatabase, process: Process, options: argparse.Namespace) -> None:
     connection = http.client.HTTPConnection(process.url.removeprefix("http://"))
     reads = [read_wall(connection, process)]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write, shop, options.orders, options.rate, WARM_UP_SECONDS + options.seconds)
         while not writer.done() or reads[-1][2] < options.orders + INSERTS * len(writer.result()):
             time.sleep(max(0, reads[-1][0] + READ_INTERVAL_SECONDS - time.monotonic()))

@@ -95,6 +95,11 @@ impl Connection {
 
     /// The first `N` columns of each row as text, with NULL as the empty text.
     pub async fn rows<const N: usize>(&mut self, query: &str) -> Result<Vec<[String; N]>> {
+        let rows = self.byte_rows(query).await?.into_iter();
+        Ok(rows.map(|row| row.map(|value| String::from_utf8_lossy(&value).into_owned())).collect())
+    }
+
+    pub async fn byte_rows<const N: usize>(&mut self, query: &str) -> Result<Vec<[Vec<u8>; N]>> {
         self.send(Command::COM_QUERY, query.as_bytes()).await?;
         let mut rows = Vec::new();
         if self.wire.read().await?.first() == Some(&0) {
@@ -106,11 +111,11 @@ impl Connection {
             if is_end(packet.0) {
                 return Ok(rows);
             }
-            let mut row = [const { String::new() }; N];
+            let mut row = [const { Vec::new() }; N];
             for value in &mut row {
                 match packet.0 {
                     [0xfb, rest @ ..] => packet.0 = rest,
-                    _ => *value = String::from_utf8_lossy(packet.packed_bytes()?).into_owned(),
+                    _ => *value = packet.packed_bytes()?.to_vec(),
                 }
             }
             rows.push(row);

@@ -171,7 +171,7 @@ impl Metadata<'_> {
                     self.charset(field::DEFAULT_COLLATION, field::COLLATIONS, self.texts - 1)?;
             }
         }
-        if column.charset != Charset::Binary {
+        if !matches!(column.charset, Charset::Binary) {
             (column.kind, column.form) = (Kind::Text, Form::Plain);
         }
         if matches!(code, code::COMPRESSED_VARCHAR | code::COMPRESSED_BLOB) {
