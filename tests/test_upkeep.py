@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pyarrow.parquet as pq
 import pytest
@@ -212,3 +213,56 @@ def test_erase_refuses_a_model_and_a_bad_condition(project):
     ):
         assert message in project.run("erase", table, "--where", condition, "--yes", status=2).stderr
     assert project.value("select count(*) from ods.events") == 4
+
+
+def aging_events(project, retain):
+    columns = {"at": "timestamptz"}
+    source = {"type": "http", "columns": columns, "partition_by": ["day(at)"], "retain": retain}
+    project.settings(sources={"events": source})
+    project.model("dws.totals", "select sum(amount) as total, max(amount) as most from ods.events")
+
+
+def days_ago(days, amount):
+    return {"at": (datetime.now(UTC) - timedelta(days=days)).isoformat(), "amount": amount}
+
+
+def test_summaries_keep_what_they_derived_from_retired_partitions(project):
+    aging_events(project, "30d")
+    process = project.start()
+    process.post("events", [days_ago(50, 100), days_ago(40, 10), days_ago(1, 1)])
+    project.run("flush")
+    project.run("expire")
+    project.run("flush")
+    assert project.rows("select amount from ods.events") == [(1,)]
+    assert files_of(project, "ods.events") == 1
+
+    process.stop()
+    process = project.start()
+    process.post("events", [days_ago(0, 2)])
+    assert project.rows("select * from dws.totals") == [(113, 100)]
+    project.run("verify")
+
+    refusal = project.run("rebuild", "dws.totals", "--yes", status=3).stderr
+    assert "would lose what it derived from the rows of ods.events before" in refusal
+    assert project.rows("select * from dws.totals") == [(113, 100)]
+    process.stop()
+
+    project.model("dws.totals", "select sum(amount) as total from ods.events")
+    project.run_once(status=3)
+    project.run("accept", "dws.totals")
+    assert project.rows("select * from dws.totals") == [(3,)]
+
+
+def test_old_rows_stay_while_a_model_would_lose_them_unless_it_is_to_follow(project):
+    aging_events(project, "30d")
+    project.model("dws.middle", "select median(amount) as amount from ods.events")
+    process = project.start()
+    process.post("events", [days_ago(50, 100), days_ago(40, 10), days_ago(1, 1)])
+    assert "dws.middle would lose what it derived" in project.run("expire").stderr
+    assert project.value("select count(*) from ods.events") == 3
+    process.stop()
+
+    aging_events(project, {"for": "30d", "dependants": "follow"})
+    project.run_once()
+    project.run("expire")
+    assert project.rows("select * from dws.totals, dws.middle") == [(1, 1, 1)]

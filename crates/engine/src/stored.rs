@@ -135,6 +135,10 @@ pub(crate) struct Built {
     /// By table that its query names, the columns that it uses.
     pub columns: BTreeMap<String, BTreeSet<String>>,
     pub incremental: bool,
+    /// Its inputs with `retain` whose old rows it can do without.
+    pub outlasts: BTreeSet<String>,
+    /// The newest snapshot when it last ran in full.
+    pub whole_at: u64,
     /// When its schedule last ran it.
     pub ran_at: Option<Time>,
     /// Where its intervals start if the header does not say.

@@ -13,6 +13,7 @@ mod load;
 mod model;
 mod names;
 mod project;
+mod retain;
 mod scalars;
 mod schema;
 mod secret;
@@ -40,6 +41,7 @@ pub use settings::{Listen, Settings, Tls, Token, Upkeep};
 pub use source::{
     Decoding, EpochUnit, FilesSource, Format, HttpSource, Registry, SourceSettings, StreamTables,
 };
+pub use retain::{Dependants, Retain};
 pub use table::{Keep, OnSchemaChange, PartitionField, TableOptions, Transform};
 pub use test_file::{Row, TestCase};
 pub use variables::Variables;

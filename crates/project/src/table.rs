@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::scalars::{OneOrMany, one_or_many, written_as_text};
-use crate::{Check, ColumnType, Period, normalize_name};
+use crate::{Check, ColumnType, Period, Retain, normalize_name};
 
 /// How a source's table is keyed, typed, laid out and checked. Column names are normalized.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -29,6 +29,8 @@ pub struct TableOptions {
     pub sort_by: Vec<String>,
     /// With `keep: first`, how long a key is remembered.
     pub dedupe_window: Option<Period>,
+    /// Remove old rows.
+    pub retain: Option<Retain>,
     pub on_schema_change: OnSchemaChange,
     /// Hold dependants when rejects jump or a column that they use goes missing. On by default.
     pub drift_guard: Option<bool>,

@@ -18,6 +18,7 @@ use crate::pipeline::Comparison;
 use crate::query::table_in;
 use crate::report::counted;
 use crate::stored::{DEFINITIONS, KEYS, STANDINGS, user_tables};
+use crate::upkeep::outlived_inputs;
 use crate::{Engine, Outcome, Report};
 
 /// Compares a table with the rows that it should have, as a multiset, and writes nothing.
@@ -123,6 +124,9 @@ impl Engine {
         let built = standing.built.unwrap_or_default();
         if built.fingerprint != unit.fingerprint {
             return skipped("a view that it reads has changed since it ran");
+        }
+        if !outlived_inputs(head, &built)?.is_empty() {
+            return skipped("it keeps what it derived from rows that `retain` has removed");
         }
         let mut inputs = Tables::new();
         for name in unit.inputs.values() {

@@ -70,6 +70,7 @@ impl Job {
         };
         draft.set_schema(&schema)?;
         if let Some(span) = self.orders.span {
+            self.guard_interval(span)?;
             self.wait_for(span)?;
             self.replace(&mut draft, plan, span)
                 .with_context(|| format!("the interval from {}", calendar.show(span.start)))?;

@@ -123,7 +123,7 @@ impl Job {
                 self.keep(&target, &plan)?;
             }
             None => {
-                self.refresh(&target, &plan)?;
+                self.refresh_rows(&target, &plan)?;
                 self.made.built.incremental = plan.compiled.is_incremental();
                 self.made.built.ran_at = unit.is_timed().then_some(self.now);
             }
@@ -152,7 +152,7 @@ impl Job {
     /// Keeps `target` equal to a query that was made from the header.
     pub fn step(&mut self, target: &str, sql: &str, purpose: &str) -> Result<(), Fault> {
         let plan = self.compile_derived(target, sql, purpose)?;
-        self.refresh(target, &plan)
+        self.refresh(target, &plan, false)
     }
 
     pub fn compile_derived(
@@ -210,21 +210,27 @@ impl Job {
         self.unit.catalog(&self.after, &self.keys)
     }
 
-    fn refresh(&mut self, target: &str, plan: &Plan) -> Result<(), Fault> {
+    /// Whether the stored rows can be brought up to date from the changes of their inputs.
+    pub(super) fn can_apply_changes(&self, target: &str, plan: &Plan) -> bool {
+        let built_by = self.previous.built.as_ref().and_then(|built| built.plans.get(target));
+        built_by.is_some_and(|hash| hash == plan.compiled.plan_hash())
+            && !self.orders.rebuild
+            && self.all_inputs(plan, continues)
+    }
+
+    fn all_inputs(&self, plan: &Plan, test: fn(&Table, &Table) -> bool) -> bool {
+        let pair = |name: &String| self.before.get(name).zip(self.after.get(name));
+        plan.inputs.iter().all(|(name, ..)| pair(name).is_some_and(|(old, new)| test(old, new)))
+    }
+
+    pub(super) fn refresh(&mut self, target: &str, plan: &Plan, never_in_full: bool) -> Result<(), Fault> {
         let compiled = &plan.compiled;
         self.made.built.plans.insert(target.into(), compiled.plan_hash().into());
         if compiled.clock() == Clock::Date && self.unit.is_live() {
             self.again_at(self.context.calendar.interval(Interval::Day, self.now).end);
         }
-        let all_inputs = |test: fn(&Table, &Table) -> bool| {
-            let pair = |name: &String| self.before.get(name).zip(self.after.get(name));
-            plan.inputs.iter().all(|(name, ..)| pair(name).is_some_and(|(old, new)| test(old, new)))
-        };
-        let built_by = self.previous.built.as_ref().and_then(|built| built.plans.get(target));
-        let by_changes = built_by.is_some_and(|hash| hash == compiled.plan_hash())
-            && !self.orders.rebuild
-            && all_inputs(continues);
-        if by_changes && compiled.clock() != Clock::Instant && all_inputs(same) {
+        let by_changes = self.can_apply_changes(target, plan);
+        if by_changes && compiled.clock() != Clock::Instant && self.all_inputs(plan, same) {
             return self.keep(target, plan);
         }
 
@@ -233,7 +239,10 @@ impl Job {
         let state = state.map(|(name, schema)| self.draft(&name, schema, !by_changes));
         let mut state = state.collect::<anyhow::Result<Vec<_>>>()?;
         let before = by_changes.then(|| self.unit.catalog(&self.before, &self.keys));
-        compiled.refresh(before.as_ref(), &self.catalog(), self.now, &mut table, &mut state)?;
+        match before {
+            Some(before) if never_in_full => compiled.apply_changes(&before, &self.catalog(), &mut table, &mut state)?,
+            _ => _ = compiled.refresh(before.as_ref(), &self.catalog(), self.now, &mut table, &mut state)?,
+        }
         self.made.has_worked = true;
         self.filled(table, compiled.key());
         for draft in state {

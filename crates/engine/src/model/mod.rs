@@ -10,6 +10,7 @@ mod erasure;
 mod harvest;
 mod interval;
 mod job;
+mod outlive;
 mod outlook;
 mod rehearsal;
 mod unit;

@@ -28,9 +28,13 @@ impl Control {
         self.events.send(Event::Stop).ok();
     }
 
-    /// Makes the loop look at its timers again.
-    pub fn wake(&self) {
-        self.events.send(Event::Task(Box::new(|_| true))).ok();
+    /// Calls `task` between two ticks, without waiting for that.
+    pub fn post(&self, mut task: impl FnMut(&mut Pipeline) + Send + 'static) {
+        let once = move |pipeline: &mut Pipeline| {
+            task(pipeline);
+            true
+        };
+        self.events.send(Event::Task(Box::new(once))).ok();
     }
 
     pub fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {

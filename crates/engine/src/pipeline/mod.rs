@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
-use lakefeed_lake::{Commit, Writer};
+use lakefeed_lake::{Commit, Draft, Writer};
 use uuid::Uuid;
 
 use self::alerts::Alerter;
@@ -159,6 +159,7 @@ impl Pipeline {
             }
 
             let is_done = self.run.as_ref().is_some_and(|run| run.once)
+                && self.upkeeper.as_ref().is_none_or(Upkeeper::is_idle)
                 && self.models.is_idle()
                 && outlook.is_all_settled();
             if (is_done || self.is_stopping)
@@ -246,6 +247,22 @@ impl Pipeline {
     /// Says in the next snapshot's record which command made it.
     pub fn record(&mut self, operation: &str) {
         self.pending.note["operation"] = operation.into();
+    }
+
+    /// Adds changes of source tables to the next tick, unless one of them is being changed.
+    pub fn offer(&mut self, operation: &str, mut commit: Commit) -> bool {
+        let is_taken = |draft: &Draft| {
+            self.sources.iter().any(|source| source.ingest.stager_of(draft.name()).is_some())
+                || self.pending.drafts.iter().any(|other| other.name() == draft.name())
+        };
+        if commit.drafts.iter().any(is_taken) {
+            return false;
+        }
+        self.pending.drafts.append(&mut commit.drafts);
+        self.pending.state.append(&mut commit.state);
+        self.record(operation);
+        self.wants_tick = true;
+        true
     }
 
     /// The source, for a command that is about to give it work.

@@ -26,7 +26,8 @@ impl Pipeline {
         for draft in std::mem::take(&mut commit.drafts) {
             self.world.put(draft, &mut commit);
         }
-        let prepared = self.ingest(&mut commit)?;
+        // A command may have drafted a source's table, and a commit takes one draft of each.
+        let prepared = if commit.drafts.is_empty() { self.ingest(&mut commit)? } else { Vec::new() };
         self.models.meet(
             commit
                 .drafts
@@ -116,7 +117,9 @@ impl Pipeline {
                 world.put(draft, commit);
             }
             for (table, key) in std::mem::take(&mut prepared.keys) {
-                world.set_key(table, key.into(), commit);
+                // A key may come again after `retain` removed it, while models still have its row.
+                let is_unique = self.context.outlived_options(&table).is_none();
+                world.set_key(table, if is_unique { key.into() } else { [].into() }, commit);
             }
             for (table, hold) in std::mem::take(&mut prepared.holds) {
                 match hold {

@@ -22,7 +22,7 @@ pub enum UpkeepCommand {
         /// By default, all
         tables: Vec<String>,
     },
-    /// Thin the history and delete unused files now
+    /// Apply `retain`, thin the history and delete unused files now
     Expire,
     /// Copy the lake with its history to an empty folder or bucket
     Backup { destination: String },
@@ -74,13 +74,16 @@ impl Engine {
     fn expire(&self) -> Result<Report> {
         let control = self.control()?;
         let _turn = control.take_turn();
+        let waits = super::retain::remove_old_rows(&self.context, control, &self.snapshot());
+        control.change(|_| Ok(()))?;
         let expired = super::expire(&self.context, &*control.writer()?)?;
-        Ok(Report::message(format!(
+        let summary = format!(
             "Removed {}, and {} of {}.",
             counted(expired.snapshots as u64, "snapshot"),
             counted(expired.files as u64, "file"),
             ByteSize(expired.bytes).display().si(),
-        )))
+        );
+        Ok(Report { messages: waits.into_iter().chain([summary]).collect(), ..Report::default() })
     }
 
     fn backup(&self, destination: &str) -> Result<Report> {

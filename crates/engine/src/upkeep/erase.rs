@@ -9,7 +9,6 @@ use itertools::Itertools;
 use lakefeed_ingest::DEAD_LETTERS;
 use lakefeed_lake::{Commit, Draft, IdSet, ROW_ID, Snapshot, Table};
 use lakefeed_sql::Condition;
-use serde_json::json;
 
 use crate::columns::Columns;
 use crate::commands::{ask_first, refuse};
@@ -19,7 +18,8 @@ use crate::query::table_in;
 use crate::report::counted;
 use crate::setup::Context;
 use crate::stored::{DEFINITIONS, STANDINGS, Shelf, State};
-use crate::{Engine, Invalid, Report};
+use crate::upkeep::outlived_inputs;
+use crate::{Engine, Invalid, Outcome, Report};
 
 /// By table, the conditions of the rows that must never come back.
 const ERASURES: Shelf<BTreeSet<String>> = Shelf::named("erasures");
@@ -91,7 +91,14 @@ impl Engine {
         let count = counted(erased.rows(), "row");
         drop(erased);
         super::expire(&context, &writer)?;
-        Ok(Report::message(format!("Erased {count} from {name}, its dependants and all history.")))
+        let mut report = Report::message(format!("Erased {count} from {name}, its dependants and all history."));
+        for (model, standing) in STANDINGS.all(&writer.head())? {
+            if outlived_inputs(&writer.head(), &standing.built.unwrap_or_default())?.contains_key(name) {
+                let text = format!("{model} keeps what it derived from rows that `retain` had already removed; rebuild it to drop that");
+                report.note(Outcome::Held, text);
+            }
+        }
+        Ok(report)
     }
 }
 
@@ -110,21 +117,15 @@ impl Erasure {
 
     /// Adds the removal to the next tick. Gives the erased rows, and the models that must follow.
     fn start(&self, pipeline: &mut Pipeline) -> Result<(Table, Vec<String>)> {
-        if pipeline.sources.iter().any(|source| source.ingest.stager_of(&self.table).is_some()) {
-            return refuse(format!(
-                "{} is in the middle of a copy or a large transaction; try again after it",
-                self.table
-            ));
-        }
         let head = pipeline.world.head.clone();
-        let Commit { drafts, state, .. } = self.removal(&pipeline.context, &head, None)?;
-        let erased = table_in(&head, &self.table)?.only(&drafts[0].changes().removed);
-        // Committed by itself, since the tick's sources draft these same tables.
-        let note = json!({"operation": "erase"});
-        pipeline.writer.commit(Commit { drafts, state, note, ..Commit::default() })?;
-        pipeline.follow_head()?;
+        let commit = self.removal(&pipeline.context, &head, None)?;
+        let erased = table_in(&head, &self.table)?.only(&commit.drafts[0].changes().removed);
+        if !pipeline.offer("erase", commit) {
+            let table = &self.table;
+            return refuse(format!("{table} is in the middle of a copy or a large transaction; try again after it"));
+        }
 
-        let dependants = pipeline.models.request(&self.table, |_| ());
+        let dependants = pipeline.wake_models().request(&self.table, |_| ());
         for name in &dependants {
             let Some(model) = DEFINITIONS.get(&head, name)? else { continue };
             pipeline.models.request(name, |orders| {

@@ -4,8 +4,10 @@ mod commands;
 mod erase;
 mod health;
 mod pins;
+mod retain;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use lakefeed_lake::{Compacted, Effort, Expired, Writer};
 pub use self::commands::UpkeepCommand;
 pub(crate) use self::erase::keep_erased_out;
 pub(crate) use self::health::{Latencies, health_batch};
+pub(crate) use self::retain::{Aged, outlived_inputs};
 use crate::calendar::Time;
 use crate::pipeline::Control;
 use crate::report::counted;
@@ -34,6 +37,8 @@ pub(crate) struct Upkeeper {
     control: Control,
     once: bool,
     running: Option<JoinHandle<()>>,
+    /// Until the loop has taken all that the round handed it.
+    is_busy: Arc<AtomicBool>,
     rounds: u64,
     /// The newest snapshot and the time when the last round started.
     last_round: (u64, Time),
@@ -47,6 +52,7 @@ impl Upkeeper {
             control: control.clone(),
             once,
             running: None,
+            is_busy: Arc::default(),
             rounds: 0,
             last_round: (writer.head().number(), context.now()),
             last_expiry: None,
@@ -61,7 +67,7 @@ impl Upkeeper {
         let wait = (self.last_round.1 + period - now).to_std().unwrap_or_default();
         // A single run tidies what the runs before it left, and only if it changes the lake anyway.
         let is_due = if self.once { has_changed && self.rounds == 0 } else { wait.is_zero() };
-        if !is_due || self.running.as_ref().is_some_and(|thread| !thread.is_finished()) {
+        if !is_due || !self.is_idle() {
             return Ok((!self.once).then_some(if is_due { BUSY_PERIOD } else { wait }));
         }
 
@@ -70,6 +76,8 @@ impl Upkeeper {
         (self.rounds, self.last_round) = (self.rounds + 1, (number, now));
         let (context, control, writer) =
             (self.context.clone(), self.control.clone(), writer.clone());
+        let is_busy = self.is_busy.clone();
+        is_busy.store(true, Ordering::Relaxed);
         self.running = Some(threads::spawn("upkeep", move || {
             if let Err(error) =
                 threads::catching(|| round(&context, &control, &writer, expires)).flatten()
@@ -77,9 +85,13 @@ impl Upkeeper {
             {
                 tracing::error!("upkeep failed, and will be tried again: {error:#}");
             }
-            control.wake();
+            control.post(move |_| is_busy.store(false, Ordering::Relaxed));
         })?);
         Ok((!self.once).then_some(BUSY_PERIOD))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.is_busy.load(Ordering::Relaxed)
     }
 
     /// Waits for the present round.
@@ -107,6 +119,7 @@ fn round(context: &Context, control: &Control, writer: &Writer, expires: bool) -
     }
     // A command that is under way may be about to name a snapshot.
     if let Some(_turn) = expires.then(|| control.try_turn()).flatten() {
+        retain::remove_old_rows(context, control, &writer.head()).iter().for_each(|wait| tracing::warn!("{wait}"));
         expire(context, writer)?;
     }
     Ok(())

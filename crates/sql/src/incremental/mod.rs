@@ -17,6 +17,7 @@ mod keys;
 mod lookup;
 mod lower;
 mod node;
+mod outlast;
 mod recompute;
 mod source;
 mod store;

@@ -173,6 +173,25 @@ impl Model {
         self.options.lookup.is_empty() && !self.is_volatile && self.clock != Clock::Instant
     }
 
+    /// Whether it can keep what it derived from rows that later vanish from `input` without being
+    /// among the changes. `only_grows` says that the input loses rows in no other way.
+    pub fn outlasts(&self, input: &str, only_grows: bool) -> bool {
+        self.clock == Clock::None
+            && self.program.as_ref().is_some_and(|program| program.outlasts(input, only_grows))
+    }
+
+    /// Like [`Self::refresh`], but never in full, for a model that outlasts rows of its inputs.
+    pub fn apply_changes(
+        &self,
+        before: &Catalog,
+        after: &Catalog,
+        table: &mut Draft,
+        state: &mut [Draft],
+    ) -> Result<()> {
+        let program = self.program.as_ref().context("the model is not incremental")?;
+        program.refresh(&self.session, Some(before), after, table, state)
+    }
+
     /// How each step is kept up to date, or why the query runs in full.
     pub fn explain(&self) -> &str {
         &self.explanation

@@ -1,0 +1,62 @@
+"""2,000 scattered upserts a second into a million rows, for half an hour, with nobody tending the lake.
+
+`flush` is 10 s and `history` is 1 m, so that the run spans many rounds of compaction and expiry.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from scattered import Orders, unreclaimable_bytes
+
+from harness import Project
+
+ROWS = 1_000_000
+UPSERTS_A_SECOND = 2_000
+REPORTS = 6
+
+
+def megabytes(project: Project, pattern: str) -> float:
+    sizes = []
+    for path in project.path.glob(pattern):
+        try:
+            sizes.append(path.stat().st_size)
+        except FileNotFoundError:
+            continue
+    return sum(sizes) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30)
+    seconds = round(parser.parse_args().minutes * 60)
+    with tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder, Project(Path(folder) / "p") as project:
+        project.settings(flush="10s", history="1m")
+        project.model("dws.spending", "select user_id % 1000 as tier, sum(amount) as spent from ods.orders group by 1")
+        orders = Orders(project, ROWS)
+        process = project.start()
+        orders.load(process)
+
+        print("| Minutes | Data files | Dead bytes | Metadata | Lake | Memory | Fastest scan |")
+        print("| ---: | ---: | ---: | ---: | ---: | ---: | ---: |")
+        started, samples, scans = time.monotonic(), [], []
+        for second in range(1, seconds + 1):
+            orders.upsert(process, UPSERTS_A_SECOND)
+            if second % 10 == 0:
+                [(files,)] = process.rows("select count(*) from system.files where table_name = 'ods.orders'")
+                [(dead,)] = process.rows("select value from system.health where name = 'bloat'")
+                sizes = megabytes(project, "lake/tables/*/*/metadata/*"), megabytes(project, "lake/**/*")
+                samples.append((files, dead, *sizes, unreclaimable_bytes(process) / 1e6))
+                scans.append(orders.check(process))
+            if second % (seconds // REPORTS) == 0:
+                most = "{} | {:.0f}% | {:.1f} MB | {:.0f} MB | {:.0f} MB".format(*map(max, zip(*samples, strict=True)))
+                print(f"| to {second / 60:.0f} | {most} | {min(scans) * 1000:.0f} ms |", flush=True)
+                samples, scans = [], []
+            time.sleep(max(0, started + second - time.monotonic()))
+        project.run("verify")
+        print("\nEach figure but the last is the largest of its stretch. All answers agree.")
+
+
+if __name__ == "__main__":
+    main()
