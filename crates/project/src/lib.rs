@@ -34,6 +34,7 @@ pub use load::SETTINGS_FILE;
 pub use model::{BrokenModel, Header, Interval, Model};
 pub use names::{matches_pattern, normalize_name};
 pub use project::Project;
+pub use retain::{Dependants, Retain};
 pub use scalars::{Hours, Period, Schedule, Share, Size};
 pub use schema::settings_schema;
 pub use secret::Secret;
@@ -41,7 +42,6 @@ pub use settings::{Listen, Settings, Tls, Token, Upkeep};
 pub use source::{
     Decoding, EpochUnit, FilesSource, Format, HttpSource, Registry, SourceSettings, StreamTables,
 };
-pub use retain::{Dependants, Retain};
 pub use table::{Keep, OnSchemaChange, PartitionField, TableOptions, Transform};
 pub use test_file::{Row, TestCase};
 pub use variables::Variables;

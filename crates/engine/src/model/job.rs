@@ -223,7 +223,12 @@ impl Job {
         plan.inputs.iter().all(|(name, ..)| pair(name).is_some_and(|(old, new)| test(old, new)))
     }
 
-    pub(super) fn refresh(&mut self, target: &str, plan: &Plan, never_in_full: bool) -> Result<(), Fault> {
+    pub(super) fn refresh(
+        &mut self,
+        target: &str,
+        plan: &Plan,
+        never_in_full: bool,
+    ) -> Result<(), Fault> {
         let compiled = &plan.compiled;
         self.made.built.plans.insert(target.into(), compiled.plan_hash().into());
         if compiled.clock() == Clock::Date && self.unit.is_live() {
@@ -240,8 +245,18 @@ impl Job {
         let mut state = state.collect::<anyhow::Result<Vec<_>>>()?;
         let before = by_changes.then(|| self.unit.catalog(&self.before, &self.keys));
         match before {
-            Some(before) if never_in_full => compiled.apply_changes(&before, &self.catalog(), &mut table, &mut state)?,
-            _ => _ = compiled.refresh(before.as_ref(), &self.catalog(), self.now, &mut table, &mut state)?,
+            Some(before) if never_in_full => {
+                compiled.apply_changes(&before, &self.catalog(), &mut table, &mut state)?
+            }
+            _ => {
+                _ = compiled.refresh(
+                    before.as_ref(),
+                    &self.catalog(),
+                    self.now,
+                    &mut table,
+                    &mut state,
+                )?
+            }
         }
         self.made.has_worked = true;
         self.filled(table, compiled.key());

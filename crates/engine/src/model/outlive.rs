@@ -17,7 +17,8 @@ impl Job {
                 plan.compiled.outlasts(input, only_grows)
             })
         };
-        self.made.built.outlasts = plan.compiled.inputs().keys().filter(outlasts).cloned().collect();
+        self.made.built.outlasts =
+            plan.compiled.inputs().keys().filter(outlasts).cloned().collect();
 
         let outlived = self.outlived()?;
         if !self.can_apply_changes(target, plan) {
@@ -51,7 +52,9 @@ impl Job {
     pub(super) fn guard_interval(&self, span: Span) -> Result<(), Fault> {
         let outlived = self.outlived()?;
         match outlived.iter().find(|(_, aged)| span.start < aged.cutoff) {
-            Some((input, aged)) if self.made.built.covered.overlaps(span) => self.refuse_loss("running that interval again", input, aged),
+            Some((input, aged)) if self.made.built.covered.overlaps(span) => {
+                self.refuse_loss("running that interval again", input, aged)
+            }
             _ => Ok(()),
         }
     }

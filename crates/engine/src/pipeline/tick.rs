@@ -27,7 +27,8 @@ impl Pipeline {
             self.world.put(draft, &mut commit);
         }
         // A command may have drafted a source's table, and a commit takes one draft of each.
-        let prepared = if commit.drafts.is_empty() { self.ingest(&mut commit)? } else { Vec::new() };
+        let prepared =
+            if commit.drafts.is_empty() { self.ingest(&mut commit)? } else { Vec::new() };
         self.models.meet(
             commit
                 .drafts

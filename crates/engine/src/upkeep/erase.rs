@@ -91,10 +91,15 @@ impl Engine {
         let count = counted(erased.rows(), "row");
         drop(erased);
         super::expire(&context, &writer)?;
-        let mut report = Report::message(format!("Erased {count} from {name}, its dependants and all history."));
+        let mut report =
+            Report::message(format!("Erased {count} from {name}, its dependants and all history."));
         for (model, standing) in STANDINGS.all(&writer.head())? {
-            if outlived_inputs(&writer.head(), &standing.built.unwrap_or_default())?.contains_key(name) {
-                let text = format!("{model} keeps what it derived from rows that `retain` had already removed; rebuild it to drop that");
+            if outlived_inputs(&writer.head(), &standing.built.unwrap_or_default())?
+                .contains_key(name)
+            {
+                let text = format!(
+                    "{model} keeps what it derived from rows that `retain` had already removed; rebuild it to drop that"
+                );
                 report.note(Outcome::Held, text);
             }
         }
@@ -122,7 +127,9 @@ impl Erasure {
         let erased = table_in(&head, &self.table)?.only(&commit.drafts[0].changes().removed);
         if !pipeline.offer("erase", commit) {
             let table = &self.table;
-            return refuse(format!("{table} is in the middle of a copy or a large transaction; try again after it"));
+            return refuse(format!(
+                "{table} is in the middle of a copy or a large transaction; try again after it"
+            ));
         }
 
         let dependants = pipeline.wake_models().request(&self.table, |_| ());

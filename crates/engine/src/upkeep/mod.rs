@@ -119,7 +119,9 @@ fn round(context: &Context, control: &Control, writer: &Writer, expires: bool) -
     }
     // A command that is under way may be about to name a snapshot.
     if let Some(_turn) = expires.then(|| control.try_turn()).flatten() {
-        retain::remove_old_rows(context, control, &writer.head()).iter().for_each(|wait| tracing::warn!("{wait}"));
+        retain::remove_old_rows(context, control, &writer.head())
+            .iter()
+            .for_each(|wait| tracing::warn!("{wait}"));
         expire(context, writer)?;
     }
     Ok(())

@@ -52,12 +52,20 @@ impl Context {
     /// The options of a source table whose dependants keep what they derive from it.
     pub(crate) fn outlived_options(&self, table: &str) -> Option<TableOptions> {
         let options = self.source_of(table)?.1.table_options(table);
-        options.retain.as_ref().is_some_and(|retain| retain.dependants == Dependants::Keep).then_some(options)
+        options
+            .retain
+            .as_ref()
+            .is_some_and(|retain| retain.dependants == Dependants::Keep)
+            .then_some(options)
     }
 }
 
 /// Hands the loop the rows that are due to go, and says for which tables that has to wait.
-pub(super) fn remove_old_rows(context: &Context, control: &Control, head: &Snapshot) -> Vec<String> {
+pub(super) fn remove_old_rows(
+    context: &Context,
+    control: &Control,
+    head: &Snapshot,
+) -> Vec<String> {
     let mut waits = Vec::new();
     for (name, removal) in due(context, head) {
         match removal {
@@ -74,9 +82,12 @@ fn due(context: &Context, head: &Snapshot) -> Vec<(String, Result<Removal>)> {
     let history = context.project.settings.history.0;
     let removals = head.tables().filter_map(|table| {
         let removal = match table.name() {
-            RUNS_TABLE => older_than(context, table, "started_at", history.max(Duration::from_secs(86_400))),
+            RUNS_TABLE => {
+                older_than(context, table, "started_at", history.max(Duration::from_secs(86_400)))
+            }
             DEAD_LETTERS => {
-                let surplus = table.ids().iter().take(table.rows().saturating_sub(KEPT_LETTERS) as usize);
+                let surplus =
+                    table.ids().iter().take(table.rows().saturating_sub(KEPT_LETTERS) as usize);
                 older_than(context, &table.only(&surplus.collect()), "rejected_at", history)
             }
             name => {
@@ -92,9 +103,18 @@ fn due(context: &Context, head: &Snapshot) -> Vec<(String, Result<Removal>)> {
 
 fn older_than(context: &Context, table: &Table, column: &str, period: Duration) -> Result<Removal> {
     // Cut where time partitions are, so that whole files go.
-    let step = if period >= Duration::from_secs(2 * 86_400) { TimeDelta::days(1) } else { TimeDelta::hours(1) };
+    let step = if period >= Duration::from_secs(2 * 86_400) {
+        TimeDelta::days(1)
+    } else {
+        TimeDelta::hours(1)
+    };
     let age = TimeDelta::from_std(period)?;
-    let cutoff = context.now().checked_sub_signed(age).unwrap_or_default().max(Time::default()).duration_trunc(step)?;
+    let cutoff = context
+        .now()
+        .checked_sub_signed(age)
+        .unwrap_or_default()
+        .max(Time::default())
+        .duration_trunc(step)?;
     let kind = match table.schema().field_with_name(column)?.data_type() {
         DataType::Timestamp(_, Some(_)) => format!("timestamptz '{}'", cutoff.to_rfc3339()),
         DataType::Timestamp(_, None) => format!("timestamp '{}'", cutoff.naive_utc()),
@@ -106,18 +126,35 @@ fn older_than(context: &Context, table: &Table, column: &str, period: Duration) 
     Ok(Removal { rows: table.only(&ids), aged: Some(Aged { condition, cutoff, snapshot: 0 }) })
 }
 
-fn aged_rows(context: &Context, head: &Snapshot, table: &Table, retain: &Retain, options: &TableOptions) -> Result<Removal> {
+fn aged_rows(
+    context: &Context,
+    head: &Snapshot,
+    table: &Table,
+    retain: &Retain,
+    options: &TableOptions,
+) -> Result<Removal> {
     let by_time = options.partition_by.iter().find(|field| {
-        matches!(field.transform, Transform::Hour | Transform::Day | Transform::Month | Transform::Year)
+        matches!(
+            field.transform,
+            Transform::Hour | Transform::Day | Transform::Month | Transform::Year
+        )
     });
-    let column = retain.by.as_deref().or(by_time.map(|field| field.column.as_str())).unwrap_or(INGESTED_AT);
+    let column =
+        retain.by.as_deref().or(by_time.map(|field| field.column.as_str())).unwrap_or(INGESTED_AT);
     let mut removal = older_than(context, table, column, retain.period.0)?;
     removal.aged = removal.aged.filter(|_| retain.dependants == Dependants::Keep);
-    let Some(aged) = removal.aged.as_ref().filter(|_| removal.rows.rows() > 0) else { return Ok(removal) };
+    let Some(aged) = removal.aged.as_ref().filter(|_| removal.rows.rows() > 0) else {
+        return Ok(removal);
+    };
 
     for (name, standing) in STANDINGS.all(head)? {
-        let Some(built) = standing.built.filter(|built| built.columns.contains_key(table.name())) else { continue };
-        let Some(model) = DEFINITIONS.get(head, &name)?.filter(|model| !model.header.view) else { continue };
+        let Some(built) = standing.built.filter(|built| built.columns.contains_key(table.name()))
+        else {
+            continue;
+        };
+        let Some(model) = DEFINITIONS.get(head, &name)?.filter(|model| !model.header.view) else {
+            continue;
+        };
         if let Some((next, _)) = next_interval(context.calendar, &model.header, &built) {
             ensure!(next.start >= aged.cutoff, "{name} has yet to run for those times");
         } else if !built.outlasts.contains(table.name()) {
@@ -127,7 +164,10 @@ fn aged_rows(context: &Context, head: &Snapshot, table: &Table, retain: &Retain,
             );
         } else if let Some(number) = standing.inputs_at.get(table.name()) {
             let seen = context.lake.at(*number)?.table(table.name()).map(|seen| seen.ids().clone());
-            ensure!(removal.rows.ids().minus(&seen.unwrap_or_default()).is_empty(), "{name} has not read them yet");
+            ensure!(
+                removal.rows.ids().minus(&seen.unwrap_or_default()).is_empty(),
+                "{name} has not read them yet"
+            );
         }
     }
     Ok(removal)

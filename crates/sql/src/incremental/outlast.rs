@@ -15,7 +15,10 @@ impl Program {
             let looks_back = match &step.rule {
                 Rule::Aggregate(aggregation) => {
                     // An extreme is sought again only when a row leaves.
-                    let has_extreme = aggregation.calls.iter().any(|call| matches!(call.function, Function::Extreme { .. }));
+                    let has_extreme = aggregation
+                        .calls
+                        .iter()
+                        .any(|call| matches!(call.function, Function::Extreme { .. }));
                     has_extreme && !(only_grows && node.sources().len() == 1)
                 }
                 Rule::Store(_) => false,
@@ -28,7 +31,9 @@ impl Program {
 }
 
 fn reads(node: &Node, input: &str) -> bool {
-    node.sources().iter().any(|source| matches!(&source.origin, Origin::Input(name) if name == input))
+    node.sources()
+        .iter()
+        .any(|source| matches!(&source.origin, Origin::Input(name) if name == input))
 }
 
 /// Whether no row of the node depends on the absence of one of the input's.
@@ -36,7 +41,8 @@ fn passes_through(node: &Node, input: &str) -> bool {
     let here = match &node.operator {
         Operator::Join(join) => (0..2).all(|side| {
             let other = &join.sides[1 - side];
-            !reads(&join.sides[side].node, input) || matches!(other.alone, Alone::Never) && !reads(&other.node, input)
+            !reads(&join.sides[side].node, input)
+                || matches!(other.alone, Alone::Never) && !reads(&other.node, input)
         }),
         _ => true,
     };
