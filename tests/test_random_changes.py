@@ -18,7 +18,8 @@ MODELS = {
     "dwd.pairs": """
         select o.id as order_id, u.id as user_id
         from ods.orders o full join ods.users u on o.user_id = u.id and o.units < u.age""",
-    "dwd.idle_users": "select id, age from ods.users u where not exists (select 1 from ods.orders where user_id = u.id)",
+    "dwd.idle_users": """
+        select id, age from ods.users u where not exists (select 1 from ods.orders where user_id = u.id)""",
     "dwd.large_orders": "select id from ods.orders where units > (select avg(units) from ods.orders)",
     "dwd.neighbours": """
         select a.id, b.id as other from ods.users a join ods.users b on a.city = b.city and a.id < b.id""",
