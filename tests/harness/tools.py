@@ -68,6 +68,19 @@ def maven_jars(*coordinates: str, transitive: bool = True) -> Path:
     return cached(f"{coordinates[0].split(':', 1)[1]}-{digest}", download)
 
 
+def maven_file(coordinate: str) -> Path:
+    """The one file `group:artifact:version:type:classifier`, such as a program or an archive."""
+    copy = ["--batch-mode", "--quiet", "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"]
+    folder = cached(
+        coordinate.split(":", 1)[1],
+        lambda folder: _run(
+            _program("mvn"), *copy, f"-Dartifact={coordinate}", f"-DoutputDirectory={folder}"
+        ),
+    )
+    [file] = folder.iterdir()
+    return file
+
+
 def pypi_package(requirement: str) -> Path:
     """A folder with one PyPI package and none of its dependencies, for the files that it carries."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]

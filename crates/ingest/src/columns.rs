@@ -24,6 +24,13 @@ pub(crate) fn with_stamp(mut fields: Vec<Field>) -> Schema {
     Schema::new(fields)
 }
 
+/// Adds the declared columns that no record has had yet.
+pub(crate) fn with_declared(schema: &Schema, options: &TableOptions) -> Schema {
+    let unseen =
+        options.declared_fields().into_iter().filter(|f| schema.index_of(f.name()).is_err());
+    Schema::new(Vec::from_iter(own_fields(schema).into_iter().chain(unseen)))
+}
+
 pub(crate) fn type_name(data_type: &DataType) -> String {
     ColumnType(data_type.clone()).to_string()
 }

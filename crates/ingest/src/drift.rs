@@ -118,8 +118,9 @@ impl Guard {
             return self.usual.add(Tally { good: 0, bad: 1 });
         }
         let surge = self.surge.get_or_insert_with(|| {
-            let field = letter.field.as_ref().map(|field| format!(", in the field `{field}`"));
-            let DeadLetter { position, reason, .. } = letter;
+            let DeadLetter { position, reason, field, .. } = letter;
+            let unnamed = field.as_ref().filter(|field| !reason.contains(&format!("`{field}`")));
+            let field = unnamed.map(|field| format!(", in the field `{field}`"));
             let first = format!("{position}{}: {reason}", field.unwrap_or_default());
             Surge { score: 0.0, tally: Tally::default(), since: stamp, first }
         });

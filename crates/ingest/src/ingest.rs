@@ -22,6 +22,9 @@ use crate::{Letters, Stamp, SystemRows};
 /// The lane of what people ask for, which no feed has.
 const COMMAND_LANE: u64 = u64::MAX;
 
+/// A topic may start with a few messages that are unlike the rest.
+const STRAY_MESSAGES: usize = 20;
+
 /// Turns one source's deliveries into drafts. Its calls block.
 pub struct Ingest {
     name: Arc<str>,
@@ -223,6 +226,12 @@ impl Ingest {
             head,
             source: &source,
             is_database,
+            keyless_limit: match self.setup.settings {
+                // The sender is told of each rejected record, and has no log to wait in.
+                SourceSettings::Http(_) => usize::MAX,
+                SourceSettings::Kafka(_) => STRAY_MESSAGES,
+                _ => 1,
+            },
             clock: now.timestamp_micros().max(memo.clock.max(self.clock) + 1),
             has_letters: memo.has_letters,
         };

@@ -55,6 +55,12 @@ pub(crate) fn offsets_in(list: &TopicPartitionList) -> Offsets {
     definite.collect()
 }
 
+/// The library itself would notice new partitions only after minutes.
+pub(crate) fn refresh_partitions(consumer: &Consumer, topic: &str) -> Result<()> {
+    let metadata = consumer.fetch_metadata(Some(topic), TIMEOUT);
+    metadata.map(drop).with_context(|| format!("cannot read the partitions of {topic}"))
+}
+
 impl Cluster {
     pub fn new(connector: &Connector, topic: &str) -> Result<Self> {
         Ok(Self { consumer: connector.consumer()?, topic: topic.into() })
@@ -97,6 +103,10 @@ impl Cluster {
             c::rd_kafka_queue_destroy(queue);
             length
         }
+    }
+
+    pub fn refresh_partitions(&self) -> Result<()> {
+        refresh_partitions(&self.consumer, &self.topic)
     }
 
     pub fn beginnings(&self, topic: &Topic) -> Result<Offsets> {

@@ -15,7 +15,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 
 use crate::client::{Connector, Consumer};
-use crate::cluster::{Offsets, offset_list, offsets_in};
+use crate::cluster::{Offsets, offset_list, offsets_in, refresh_partitions};
 
 /// A batch ends when nothing has come for so long.
 const LULL: Duration = Duration::from_millis(2);
@@ -123,6 +123,7 @@ impl Reader {
 
     pub fn assign(&self, offsets: &Offsets) -> Result<()> {
         if let Some(consumer) = self.consumer.as_ref().filter(|_| !offsets.is_empty()) {
+            refresh_partitions(consumer, &self.topic)?;
             consumer.incremental_assign(&offset_list(&self.topic, offsets)?)?;
         }
         Ok(())
@@ -173,9 +174,9 @@ impl Poller {
                 Some(Ok(message)) if message.offset() < self.limit(message.partition()) => {
                     batch.push(&message);
                 }
-                Some(Ok(beyond)) => drop(batch.drained.insert(beyond.partition())),
+                Some(Ok(beyond)) => _ = batch.drained.insert(beyond.partition()),
                 Some(Err(KafkaError::PartitionEOF(partition))) => {
-                    drop(batch.drained.insert(partition))
+                    batch.drained.insert(partition);
                 }
                 Some(Err(error)) if is_passing(&error) => tracing::debug!("{error}"),
                 Some(Err(error)) => return Err(anyhow!(error).context("cannot read the topic")),

@@ -155,8 +155,9 @@ impl<'a> Session<'a> {
                 behind.retain(|each| !batch.drained.contains(each) && offsets[each] < ends[each]);
                 reader.give_back(batch);
             }
-            if pass == Pass::Follow {
-                let known = self.position.offsets.len() as i32;
+            let known = self.position.offsets.len() as i32;
+            if pass == Pass::Follow && known < topic.partitions {
+                self.cluster.refresh_partitions()?;
                 let added: Offsets = (known..topic.partitions).map(|each| (each, 0)).collect();
                 reader.assign(&added)?;
                 self.position.offsets.extend(added);

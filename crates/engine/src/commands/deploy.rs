@@ -44,6 +44,7 @@ impl Engine {
         self.control()?.change(move |pipeline| {
             pipeline.record("apply");
             pipeline.wake_models().apply(&project);
+            pipeline.share_readers();
             Ok(())
         })?;
         self.follow_through(&names, report)

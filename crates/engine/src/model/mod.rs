@@ -40,7 +40,7 @@ use crate::graph::{Definitions, Graph};
 use crate::pipeline::Event;
 use crate::setup::Context;
 use crate::stored::{
-    ALL_MODELS, DEFINITIONS, KEYS, LOADED, PAUSES, STANDINGS, Standing, user_tables,
+    ALL_MODELS, Built, DEFINITIONS, KEYS, LOADED, PAUSES, STANDINGS, Standing, user_tables,
 };
 
 /// The lake as a tick would leave it.
@@ -276,11 +276,24 @@ impl Models {
         problems.chain(self.rejected.clone()).collect()
     }
 
-    /// By table, the columns that each model reads of it.
-    pub fn readers(&self) -> BTreeMap<String, Vec<BTreeSet<String>>> {
+    /// By table, the columns that each model reads of it. A held model cannot run, so what counts
+    /// for one that was edited is what its new text would read.
+    pub fn readers(&self, head: &Snapshot) -> BTreeMap<String, Vec<BTreeSet<String>>> {
+        let built = self
+            .slots
+            .iter()
+            .filter_map(|(name, slot)| Some((name, slot.standing.built.as_ref()?)));
+        let is_edited = |name: &str, built: &Built| {
+            self.unit(name).is_some_and(|unit| unit.fingerprint != built.fingerprint)
+        };
+        let is_mending = !lakefeed_ingest::holds(head).is_empty()
+            && built.clone().any(|(name, built)| is_edited(name, built));
+        let rehearsal =
+            is_mending.then(|| Rehearsal::new(&self.context, head, &self.files).ok()).flatten();
         let mut readers = BTreeMap::<_, Vec<_>>::new();
-        for built in self.slots.values().filter_map(|slot| slot.standing.built.as_ref()) {
-            for (table, columns) in &built.columns {
+        for (name, built) in built {
+            let edited = rehearsal.as_ref().and_then(|rehearsal| rehearsal.compiled(name));
+            for (table, columns) in edited.map_or(&built.columns, |model| model.inputs()) {
                 readers.entry(table.clone()).or_default().push(columns.clone());
             }
         }

@@ -140,8 +140,8 @@ impl Pipeline {
     }
 
     /// Tells the drift guards which columns the models use.
-    pub(super) fn share_readers(&mut self) {
-        let readers = self.models.readers();
+    pub fn share_readers(&mut self) {
+        let readers = self.models.readers(&self.writer.head());
         self.sources.iter_mut().for_each(|source| source.ingest.set_readers(readers.clone()));
     }
 

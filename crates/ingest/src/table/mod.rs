@@ -32,6 +32,8 @@ pub(crate) struct Tick<'a> {
     pub source: &'a Arc<str>,
     /// A database has a schema of its own, and no bytes to decode again.
     pub is_database: bool,
+    /// So many records without the key's column, which none has ever had, stop the source.
+    pub keyless_limit: usize,
     pub clock: Stamp,
     pub has_letters: bool,
 }
@@ -153,11 +155,23 @@ impl TableWork {
         if !is_new || self.memo.key.is_empty() || self.draft.rows() == 0 {
             return Ok(());
         }
-        let schema = self.draft.schema();
-        if let Some(absent) = self.memo.key.iter().find(|column| schema.index_of(column).is_err()) {
-            anyhow::bail!("the new key names `{absent}`, which is no column of {}", self.name);
-        }
+        self.ensure_key_exists(self.draft.schema())?;
         self.rewrite(tick, None, true)
+    }
+
+    fn ensure_key_exists(&self, schema: &Schema) -> Result<()> {
+        let Some(absent) = self.memo.key.iter().find(|name| schema.index_of(name).is_err()) else {
+            return Ok(());
+        };
+        let fields = own_fields(schema);
+        let nearest =
+            fields.iter().map(Field::name).min_by_key(|name| strsim::levenshtein(name, absent));
+        let nearest = nearest.map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
+        anyhow::bail!(
+            "`key` names `{absent}`, which no record has{nearest}\n\
+             hint: mend `key`, or declare `{absent}` under `columns` to make records without it \
+             dead letters"
+        )
     }
 
     fn set_fields(&mut self, fields: Vec<Field>) -> Result<()> {

@@ -19,7 +19,7 @@ use lakefeed_sources::DeadLetter;
 
 use super::{TableWork, Tick};
 use crate::INGESTED_AT;
-use crate::columns::ensure_fits;
+use crate::columns::{ensure_fits, with_declared};
 use crate::keyed::{Effect, Keying};
 use crate::letters::{DECODED_DELETE, DECODED_PART, DECODED_ROW, rows_as_json};
 use crate::piece::{Piece, extend, value_at};
@@ -54,6 +54,9 @@ impl TableWork {
         self.admit(arriving.schema_ref().fields())?;
         if piece.rows() == 0 {
             return Ok(());
+        }
+        if self.draft.rows() == 0 && piece.rows() >= tick.keyless_limit && !piece.replayed {
+            self.ensure_key_exists(&with_declared(self.draft.schema(), &self.options))?;
         }
         for (name, declared) in &self.options.columns {
             if let Some(values) = arriving.column_by_name(name) {

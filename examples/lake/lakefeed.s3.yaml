@@ -1,0 +1,2 @@
+# With `--env s3` the lake is in a bucket.
+lake: ${LAKE_URL}
