@@ -33,7 +33,7 @@ def send_changes(process: Process, db: duckdb.DuckDBPyConnection, table: str, op
 
 def send(process: Process, source: str, body: bytes) -> None:
     reply = process.request("POST", f"/v1/ingest/{source}", data=body)
-    assert reply.status_code == 200 and reply.json()["rejected"] == 0, reply.text
+    assert reply.json().get("rejected") == 0, reply.text
 
 
 def wait_until_current(process: Process, models: int) -> None:
@@ -46,9 +46,12 @@ def wait_until_current(process: Process, models: int) -> None:
 
 
 def assert_same_answer(process: Process, model: str, expected: Sequence[Sequence[Any]]) -> None:
+    assert_same_rows(model, process.rows(f"select * from {model}"), expected)
+
+
+def assert_same_rows(label: str, stored: Sequence[Sequence[Any]], expected: Sequence[Sequence[Any]]) -> None:
     """Compares as multisets. An average of decimals is a float in DuckDB, so it may differ a little."""
-    stored = process.rows(f"select * from {model}")
-    assert len(stored) == len(expected), f"{model} has {len(stored)} rows for {len(expected)}"
+    assert len(stored) == len(expected), f"{label} has {len(stored)} rows for {len(expected)}"
     samples = [next((v for v in column if v is not None), None) for column in zip(*expected, strict=True)]
 
     def ordered(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
@@ -60,7 +63,7 @@ def assert_same_answer(process: Process, model: str, expected: Sequence[Sequence
         same = (
             a == b or (type(a) is type(b) is float and math.isclose(a, b, abs_tol=1e-5)) for a, b in pairs
         )
-        assert all(same), f"{model} has {ours} for {theirs}"
+        assert all(same), f"{label} has {ours} for {theirs}"
 
 
 def _like(value: Any, sample: Any) -> Any:

@@ -52,8 +52,10 @@ def generate(db: duckdb.DuckDBPyConnection, events: int) -> None:
         create macro letters(n, salt, length) as left(repeat(md5(n || '/' || salt), 4), length);
         create macro a_price(n, salt) as round(100 * 10 ** (pick(n, salt, 600000) / 1e5))::bigint;
         create macro recent(n, newest, hot_in_four, span) as
-            if(pick(n, span, 4) < hot_in_four, newest // 100 * 100, greatest(0, newest - pick(n, span + 1, span)));
-        create macro date_format(t, pattern) as if(pattern = 'HH:mm', strftime(t, '%H:%M'), strftime(t, '%Y-%m-%d'));
+            if(pick(n, span, 4) < hot_in_four, newest // 100 * 100,
+                greatest(0, newest - pick(n, span + 1, span)));
+        create macro date_format(t, pattern) as
+            if(pattern = 'HH:mm', strftime(t, '%H:%M'), strftime(t, '%Y-%m-%d'));
         create macro tumble(t, size) as time_bucket(size, t, timestamp '1970-01-01');
         create macro hop(t, slide, size) as
             generate_series(tumble(t, slide) - size + slide, tumble(t, slide), slide);
@@ -61,7 +63,8 @@ def generate(db: duckdb.DuckDBPyConnection, events: int) -> None:
         create table ods.side as select n as id, 'label ' || n as label from range(10000) t(n);
         create table ods.person as select
             n // 50 as id, 'person ' || pick(n, 1, 9999) as name, letters(n, 2, 7) || '@example.com' as email,
-            'city ' || pick(n, 3, 10) as city, ['AZ', 'CA', 'ID', 'OR', 'WA', 'WY'][1 + pick(n, 4, 6)] as state,
+            'city ' || pick(n, 3, 10) as city,
+            ['AZ', 'CA', 'ID', 'OR', 'WA', 'WY'][1 + pick(n, 4, 6)] as state,
             moment(n) as date_time, letters(n, 5, 120) as extra
             from range(0, {events}, 50) t(n);
         create table ods.auction as select
@@ -73,9 +76,10 @@ def generate(db: duckdb.DuckDBPyConnection, events: int) -> None:
         create table ods.bid as select
             recent(n, n // 50 * 3 + 2, 2, 100) as auction, recent(n, n // 50, 3, 1000) as bidder,
             a_price(n, 3) as price,
-            coalesce(['Apple', 'Google', 'Facebook', 'Baidu'][1 + pick(n, 4, 8)], 'channel-' || pick(n, 5, 10000))
-                as channel,
-            'https://example.com/' || letters(n, 6, 3 + n % 3) || '/' || letters(n, 7, 4) || '/' || letters(n, 8, 5)
-                || '/item.htm?query=1' || if(pick(n, 9, 10) > 0, '&channel_id=' || pick(n, 5, 10000), '') as url,
+            coalesce(['Apple', 'Google', 'Facebook', 'Baidu'][1 + pick(n, 4, 8)],
+                'channel-' || pick(n, 5, 10000)) as channel,
+            'https://example.com/' || letters(n, 6, 3 + n % 3) || '/' || letters(n, 7, 4)
+                || '/' || letters(n, 8, 5) || '/item.htm?query=1'
+                || if(pick(n, 9, 10) > 0, '&channel_id=' || pick(n, 5, 10000), '') as url,
             moment(n) as date_time, letters(n, 10, 60) as extra
             from range({events}) t(n) where n % 50 > 3""")

@@ -24,13 +24,17 @@ def queries(db: duckdb.DuckDBPyConnection) -> dict[str, str]:
     return {f"tpch.q{number:02}": query.strip().rstrip(";") for number, query in found}
 
 
+def over_source_tables(query: str) -> str:
+    """The query as it is, behind CTEs that give the source tables their short names."""
+    tables = [
+        f"{table} as (select * from ods.{table})" for table in KEYS if re.search(rf"\b{table}\b", query)
+    ]
+    return f"with {', '.join(tables)}\nselect * from ({query})"
+
+
 def write_models(project: Project, db: duckdb.DuckDBPyConnection) -> None:
-    """The queries stay as they are, behind CTEs that give the tables their short names."""
     for name, query in queries(db).items():
-        tables = [
-            f"{table} as (select * from ods.{table})" for table in KEYS if re.search(rf"\b{table}\b", query)
-        ]
-        project.model(name, f"with {', '.join(tables)}\nselect * from ({query})")
+        project.model(name, over_source_tables(query))
 
 
 def changed_rows(db: duckdb.DuckDBPyConnection, table: str, where: str) -> str:

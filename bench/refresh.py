@@ -1,0 +1,116 @@
+"""TPC-H at scale 1: the 22 queries as models, while 0.1% of the orders and their line items change.
+
+A change gives 1,500 scattered orders and their line items other values in every column but the key.
+Lakefeed is a running process. Its total is from sending the change by HTTP until all 22 models are
+committed, and its time for one query is that model's `refresh_seconds`. DuckDB holds the tables in
+memory and runs the queries again; the time it takes to apply the change is left out.
+"""
+
+import io
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import duckdb
+import pyarrow.parquet as pq
+
+import tpch_workload as tpch
+from against_duckdb import assert_same_answer, columns, send, wait_until_current
+from common import parser, peak_memory
+from common.queries import report
+from harness import Project, cached
+from harness.process import Process
+from harness.readers import duckdb_connection
+
+CHANGED = {"orders": "o_orderkey", "lineitem": "l_orderkey"}
+TOTAL = "all 22, end to end"
+
+
+def generate(scale: float, folder: Path) -> None:
+    with duckdb_connection("tpch") as db:
+        db.execute(f"call dbgen(sf = {scale})")
+        for table in tpch.KEYS:
+            options = "format parquet, row_group_size 100000, row_groups_per_file 2"
+            db.execute(f"copy {table} to '{folder / table}' ({options})")
+
+
+def change(db: duckdb.DuckDBPyConnection, process: Process, number: int) -> float:
+    """Applies one change to both systems, and returns the seconds until the models are current."""
+    bodies = {}
+    for table, key in CHANGED.items():
+        rows = tpch.changed_rows(db, table, f"hash({key}) % 1000 = {number}")
+        db.execute(f"create or replace table changed as {rows}")
+        tpch.upsert(db, table, "changed")
+        body = io.BytesIO()
+        pq.write_table(db.table("changed").to_arrow_table(), body)
+        bodies[table] = body.getvalue()
+    started = time.perf_counter()
+    send_together(process, bodies)
+    wait_until_current(process, 22)
+    return time.perf_counter() - started
+
+
+def send_together(process: Process, bodies: dict[str, bytes]) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(send, process), bodies, bodies.values()))
+
+
+def main() -> None:
+    options = parser(__doc__, runs=5, warmups=3).parse_args()
+    data = cached(f"bench-refresh-{options.scale}", partial(generate, options.scale))
+    db = duckdb_connection("tpch")
+    for table in tpch.KEYS:
+        db.execute(f"create table {table} as from '{data / table}/*.parquet'")
+    queries = tpch.queries(db)
+    ours: dict[str, list[float]] = defaultdict(list)
+    theirs: dict[str, list[float]] = defaultdict(list)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder,
+        Project(Path(folder) / "p") as project,
+    ):
+        project.settings(
+            sources={
+                table: {"type": "http", "format": "parquet", "key": key, "columns": columns(db, table)}
+                for table, key in tpch.KEYS.items()
+            }
+        )
+        process = project.start()
+        for file in sorted(data.glob("*/*.parquet")):
+            send(process, file.parent.name, file.read_bytes())
+        process.stop()
+        tpch.write_models(project, db)
+        started = time.perf_counter()
+        process = project.start()
+        wait_until_current(process, len(queries))
+        print(f"The first build of the 22 models took {time.perf_counter() - started:.1f} s.")
+
+        for run in range(-options.warmups, options.runs):
+            seconds = change(db, process, run + options.warmups)
+            print(f"{'change' if run >= 0 else 'warm-up'}: {seconds:.3f} s")
+            if run < 0:
+                continue
+            ours[TOTAL].append(seconds)
+            took = dict(process.rows("select name, refresh_seconds from system.tables"))
+            for model, query in queries.items():
+                started = time.perf_counter()
+                answer = db.sql(query).fetchall()
+                theirs[model].append(time.perf_counter() - started)
+                ours[model].append(took[model])
+                assert_same_answer(process, model, answer)
+            theirs[TOTAL].append(sum(theirs[model][-1] for model in queries))
+        peak_bytes = peak_memory(process.popen.pid)
+
+    ratios = report({name: (ours[name], theirs[name]) for name in [*queries, TOTAL]}, "DuckDB")
+    print(
+        f"\nGeometric mean of the queries: {statistics.geometric_mean(ratios[:-1]):.1f}x. All answers agree."
+    )
+    print(f"Lakefeed's peak memory: {peak_bytes / 1e6:,.0f} MB.")
+
+
+if __name__ == "__main__":
+    main()
