@@ -152,7 +152,8 @@ def test_bad_records_are_kept_with_their_place_and_can_be_replayed(project):
     [(first, not_text), (second, ambiguous)] = project.rows(LETTERS)
     assert (first, second) == ("data/b.jsonl:3", "data/region=eu/a.csv:5")
     assert "not UTF-8" in not_text
-    assert "field `day`" in ambiguous and "date_format" in ambiguous
+    assert "field `day`" in ambiguous
+    assert "date_format" in ambiguous
 
     source(project, columns={"id": "int", "day": "date"}, date_format="%d/%m/%Y")
     project.run("dead-letters", "replay")

@@ -97,5 +97,6 @@ def test_an_ambiguous_column_that_is_not_declared_stays_text_with_a_warning(proj
     project.settings(sources={"t": {"type": "files", "path": "t.csv"}})
     project.write("t.csv", dated("03/05/2024", "11/25/2024"))
     log = project.run_once().stderr
-    assert "ods.t.day is text because of `03/05/2024`" in log and "`date_format`" in log
+    assert "ods.t.day is text because of `03/05/2024`" in log
+    assert "`date_format`" in log
     assert project.rows("select day from ods.t order by id") == [("03/05/2024",), ("11/25/2024",)]

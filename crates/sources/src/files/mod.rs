@@ -102,10 +102,17 @@ impl Source for FilesSource {
     }
 
     async fn replay(&self, start: &Start, letters: Vec<DeadLetter>) -> Result<Delivery> {
-        let (files, records): (Vec<_>, Vec<_>) =
-            letters.into_iter().partition(Entry::is_about_file);
+        // These can only be mended by reading their file again.
+        let needs_file = |letter: &DeadLetter| {
+            let is_recoded = self.options.decoding.encoding.is_some();
+            Entry::is_about_file(letter) || (is_recoded && str::from_utf8(&letter.raw).is_err())
+        };
+        let (files, records): (Vec<_>, Vec<_>) = letters.into_iter().partition(needs_file);
+        let (files, gone): (Vec<_>, Vec<_>) = files.into_iter().partition(|letter| {
+            letter.origin.as_ref().is_some_and(|name| self.options.root.join(name).exists())
+        });
         let mut delivery = Intake::new(&self.options, &start.state)?.replay(&records)?;
-        // What is wrong with a file as a whole can only be mended by reading it again.
+        delivery.dead_letters.extend(gone);
         let state = &mut delivery.checkpoint.get_or_insert_default().state;
         let names = files.iter().filter_map(|letter| letter.origin.as_deref());
         state.extend(names.map(|name| Entry::to_read_again().stored_as(name)));
