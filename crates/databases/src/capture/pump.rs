@@ -25,6 +25,9 @@ const HEARTBEAT: Duration = Duration::from_millis(100);
 /// Changes older than this are a backlog, where large deliveries matter more than prompt ones.
 const BACKLOG_MICROS: i64 = 1_000_000;
 const BACKLOG_DELIVERY_INTERVAL: Duration = Duration::from_millis(250);
+/// A reader that keeps up makes the server send each change in a packet of its own, which costs it
+/// more than decoding does. Pausing lets the packets fill.
+const BACKLOG_PAUSE: Duration = Duration::from_millis(10);
 /// How often a position is stored that moved without any change to our tables.
 const QUIET_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 pub const RETRY_DELAY: Duration = Duration::from_secs(60);
@@ -86,6 +89,10 @@ impl<P: Position> Pump<P> {
         self.staged || !self.changes.is_empty() || !self.written.is_empty()
     }
 
+    fn has_backlog(&self) -> bool {
+        self.lag_micros() >= BACKLOG_MICROS
+    }
+
     fn lag_micros(&self) -> i64 {
         self.committed_at.map_or(0, |micros| (Utc::now().timestamp_micros() - micros).max(0))
     }
@@ -99,13 +106,15 @@ impl<P: Position> Capture<P> {
         let mut read = pin!(read);
         self.count_written();
         let round_due = self.pump.events_until_round == 0 && !self.in_transaction;
-        if !round_due
-            && !self.is_full()
-            && let Poll::Ready(event) = poll!(&mut read)
-        {
-            self.pump.events_until_round = self.pump.events_until_round.saturating_sub(1);
-            self.pump.heard = true;
-            return Ok(Some(event));
+        if !round_due && !self.is_full() {
+            if let Poll::Ready(event) = poll!(&mut read) {
+                self.pump.events_until_round = self.pump.events_until_round.saturating_sub(1);
+                self.pump.heard = true;
+                return Ok(Some(event));
+            }
+            if self.pump.has_backlog() {
+                tokio::time::sleep(BACKLOG_PAUSE).await;
+            }
         }
         loop {
             if self.do_chores().boxed().await? {
@@ -175,7 +184,7 @@ impl<P: Position> Capture<P> {
     fn should_send(&self) -> bool {
         let waited = self.pump.sent_at.elapsed();
         if self.pump.has_changes() {
-            return waited >= BACKLOG_DELIVERY_INTERVAL || self.pump.lag_micros() < BACKLOG_MICROS;
+            return waited >= BACKLOG_DELIVERY_INTERVAL || !self.pump.has_backlog();
         }
         let due = self.pump.checkpoint_wanted || waited >= QUIET_CHECKPOINT_INTERVAL;
         due && self.position != self.pump.sent || self.targets.iter().any(|target| target.unsaved)
