@@ -33,6 +33,7 @@ def empty(project):
 def test_the_starter_project_runs_and_is_never_overwritten(project):
     project.run("init")
     project.run("check")
+    project.run("test")
     project.run_once()
     assert project.rows("select * from dws.sales order by 1, 2", exact=True) == [
         ("2026-03-01", "books", 2, Decimal("20.50")),

@@ -1,6 +1,7 @@
 """The HTTP port: durable ingest, queries, tokens and limits."""
 
 import gzip
+import http.client
 import itertools
 import json
 import random
@@ -230,6 +231,14 @@ def test_a_request_past_a_limit_is_refused_and_harms_nothing(shared, path, heade
     reply = shared.request("POST", path, headers, data=body)
     assert reply.status_code == status, reply.text
     assert reply.json()["error"]
+    assert shared.rows("select count(*) from ods.events") == [(1,)]
+
+
+def test_a_body_that_stops_arriving_is_refused(shared):
+    connection = http.client.HTTPConnection(shared.url.removeprefix("http://"))
+    headers = {**bearer(shared.token), "Content-Length": "100"}
+    connection.request("POST", "/v1/ingest/events", b'{"id": 2}', headers)
+    assert connection.getresponse().status == 408
     assert shared.rows("select count(*) from ods.events") == [(1,)]
 
 

@@ -2,7 +2,7 @@
 
 from .process import Process
 from .project import REPOSITORY, Project, binary
-from .tools import cached, conda_package, maven_file, maven_jars, pypi_package
+from .tools import cached, conda_package, debian_packages, maven_file, maven_jars, pypi_package
 from .waiting import free_port, wait_for, wait_for_port, wait_until_equal
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "binary",
     "cached",
     "conda_package",
+    "debian_packages",
     "free_port",
     "maven_file",
     "maven_jars",

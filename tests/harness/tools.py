@@ -1,6 +1,7 @@
 """Programs and data that are fetched once and kept under LAKEFEED_TOOLS, outside the checkout."""
 
 import fcntl
+import getpass
 import hashlib
 import os
 import re
@@ -38,6 +39,29 @@ def conda_package(*specs: str) -> Path:
         _run(_program("micromamba"), "create", *options, "--root-prefix", root, "--prefix", prefix, *specs)
 
     return cached("-".join(specs), install)
+
+
+def debian_packages(*names: str) -> Path:
+    """Unpacks Debian packages without installing them, which needs no root, and returns their `usr/`."""
+
+    def unpack(folder: Path) -> None:
+        downloads = folder / "apt"
+        for part in ("lists", "archives"):
+            (downloads / part / "partial").mkdir(parents=True)
+        apt = [
+            "apt-get",
+            "-qq",
+            "-oDebug::NoLocking=1",
+            f"-oAPT::Sandbox::User={getpass.getuser()}",
+        ]
+        apt += [f"-oDir::State::Lists={downloads}/lists", f"-oDir::Cache={downloads}"]
+        _run(*apt, "update")
+        _run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", *names)
+        for package in downloads.glob("archives/*.deb"):
+            _run("dpkg", "--extract", package, folder)
+        shutil.rmtree(downloads)
+
+    return cached("-".join(names), unpack) / "usr"
 
 
 def maven_jars(*coordinates: str, transitive: bool = True) -> Path:

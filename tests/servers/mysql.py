@@ -13,7 +13,7 @@ import pymysql
 import pytest
 from pymysql.constants import CLIENT
 
-from harness import cached, conda_package, free_port, wait_for
+from harness import cached, conda_package, debian_packages, free_port, wait_for
 
 FLAVOURS = ["mysql", "mariadb"]
 MYSQL_VERSION = os.environ.get("LAKEFEED_MYSQL_VERSION", "9.6")
@@ -48,22 +48,8 @@ def programs(flavour: str) -> Path:
     """The folder above `bin/`."""
     if flavour == "mysql":
         return conda_package(f"mysql-server={MYSQL_VERSION}")
-    return cached("mariadb-server", _unpack_mariadb) / "usr"
-
-
-def _unpack_mariadb(folder: Path) -> None:
-    """conda-forge has no MariaDB server. Debian's is unpacked and not installed, which needs no root."""
-    downloads = folder / "apt"
-    for part in ("lists", "archives"):
-        (downloads / part / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-qq", "-oDebug::NoLocking=1", f"-oAPT::Sandbox::User={getpass.getuser()}"]
-    apt += [f"-oDir::State::Lists={downloads}/lists", f"-oDir::Cache={downloads}"]
-    subprocess.run([*apt, "update"], check=True)
-    only_download = ["install", "--download-only", "--reinstall", "--no-install-recommends"]
-    subprocess.run([*apt, *only_download, "mariadb-server-core", "mariadb-client-core"], check=True)
-    for package in downloads.glob("archives/*.deb"):
-        subprocess.run(["dpkg", "--extract", package, folder], check=True)
-    shutil.rmtree(downloads)
+    # conda-forge has no MariaDB server.
+    return debian_packages("mariadb-server-core", "mariadb-client-core")
 
 
 class MySqlServer:

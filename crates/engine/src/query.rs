@@ -25,6 +25,8 @@ pub struct Query {
     pub params: Vec<Value>,
     /// A snapshot number, a time or a tag.
     pub at: Option<String>,
+    /// The snapshot to read, for a caller that holds it already. It overrides `at`.
+    pub snapshot: Option<Arc<Snapshot>>,
     /// Patterns of the tables that exist for this query. `None` means all.
     pub readable: Option<Vec<String>>,
 }
@@ -38,12 +40,12 @@ pub struct Answer {
 impl Engine {
     /// A mistake in the query is an [`Invalid`].
     pub async fn query(&self, query: Query) -> Result<Answer> {
-        let (Query { sql, params, at, readable }, started) = (query, Instant::now());
+        let (Query { sql, params, at, snapshot, readable }, started) = (query, Instant::now());
         let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
-        let reads_storage = at.is_some() || !self.is_writer();
+        let reads_storage = snapshot.is_none() && (at.is_some() || !self.is_writer());
         let (engine, text) = (self.clone(), sql.clone());
         let prepare = move || {
-            let snapshot = engine.snapshot_at(at.as_deref())?;
+            let snapshot = snapshot.map_or_else(|| engine.snapshot_at(at.as_deref()), Ok)?;
             Ok((snapshot.number(), engine.catalog_for(&snapshot, &text, readable.as_deref())?))
         };
         let (snapshot, catalog) =

@@ -33,9 +33,8 @@ pub async fn run(demo: Demo, directory: &Path) -> Result<Report> {
     if !is_earlier_demo {
         template::SHOP.write(&folder)?;
     }
-    let mut project = Project::load(&folder, None)?;
-    project.settings.listen.http = format!("127.0.0.1:{}", demo.port);
-    project.settings.listen.postgres = (demo.port == 0).then(|| "127.0.0.1:0".into());
+    std::fs::write(folder.join(".env"), format!("DEMO_PORT={}\n", demo.port))?;
+    let project = Project::load(&folder, None)?;
     let root = project.root.clone();
     let running = Running::start(project, &RunOptions::default(), buttons()).await?;
 

@@ -51,7 +51,7 @@ async function show() {
 }
 
 function askForToken(refusal) {
-  const input = html("input", { type: "password", "aria-label": "Token", required: "" });
+  const input = html("input", { type: "password", "aria-label": "Token", autocomplete: "current-password", required: "" });
   const submit = (event) => {
     event.preventDefault();
     useToken(input.value.trim());

@@ -17,7 +17,7 @@ function ticks(values) {
   return Array.from({ length: steps + 1 }, (_, index) => (first + index) * step);
 }
 
-function timeLabel(time, span) {
+export function timeLabel(time, span) {
   const [date, hour] = clock(time).split(" ");
   return span > 3 * 86_400_000 ? date : span > 600_000 ? hour.slice(0, 5) : hour;
 }

@@ -15,10 +15,13 @@ export const html = (tag, attributes = {}, ...children) =>
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+// Replacing an element between a press and its release would swallow the click.
+const isPressed = (container) => container.matches(":active");
+
 /** Swaps in new content unless it is the same, and keeps the keyboard's and the scrollbars' place. */
 export function update(container, ...children) {
   const fresh = html("div", {}, children);
-  if (fresh.innerHTML === container.innerHTML) return;
+  if (fresh.innerHTML === container.innerHTML || isPressed(container)) return;
   const all = (selector) => [...container.querySelectorAll(selector)];
   const focused = all("a, button").indexOf(document.activeElement);
   const scrolled = all(".scroll").map((box) => box.scrollLeft);
@@ -87,6 +90,14 @@ export const count = (number) => Math.round(number).toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${Number(number) === 1 ? "" : "s"}`;
 export const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 export const clock = (time) => new Date(time).toLocaleString("sv");
+
+export function bytes(number) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(number, 1)) / 3), 4);
+  return `${Number((number / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+/** The first line of why a table is in its state, without the sample row that its page shows. */
+export const cause = (detail) => detail?.split(/\n|, such as \{/)[0];
 
 export function duration(seconds) {
   const units = [[86400, "d"], [3600, "h"], [60, "min"]];

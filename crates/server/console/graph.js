@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 
 const [WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN] = [186, 56, 56, 26, 12];
-const LONGEST_LABEL = 22;
+const LONGEST_LABEL = 21;
 
 /** Gives each node a place to the right of all its inputs, and as level with them as there is room. */
 function layOut(nodes) {

@@ -2,22 +2,30 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Router;
 use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use lakefeed_project::{Project, Tls};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Also ends an idle connection.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub(crate) fn tls_acceptor(project: &Project, tls: &Tls) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_file_iter(project.path(&tls.cert))
@@ -42,49 +50,47 @@ pub(crate) async fn accept(tcp: &mut TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 pub(crate) struct HttpListener {
-    tcp: TcpListener,
-    tls: Option<TlsAcceptor>,
-    /// Run side by side, so that a silent client delays no other.
-    handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
+    pub tcp: TcpListener,
+    pub tls: Option<TlsAcceptor>,
 }
 
 impl HttpListener {
-    pub fn new(tcp: TcpListener, tls: Option<TlsAcceptor>) -> Self {
-        Self { tcp, tls, handshakes: JoinSet::new() }
-    }
-
-    pub fn tls(&self) -> Option<TlsAcceptor> {
-        self.tls.clone()
-    }
-
     pub fn url(&self) -> io::Result<String> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         Ok(format!("{scheme}://{}", self.tcp.local_addr()?))
     }
+
+    /// Serves until `closing`, and then until the open requests have their answers.
+    pub async fn serve(self, router: Router, closing: CancellationToken) {
+        let Self { mut tcp, tls } = self;
+        let mut connections = JoinSet::new();
+        while let Some((stream, _)) = closing.run_until_cancelled(accept(&mut tcp)).await {
+            while connections.try_join_next().is_some() {}
+            connections.spawn(converse(stream, tls.clone(), router.clone(), closing.clone()));
+        }
+        drop(tcp);
+        while connections.join_next().await.is_some() {}
+    }
 }
 
-impl Listener for HttpListener {
-    type Io = Either<TcpStream, TlsStream<TcpStream>>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            tokio::select! {
-                (stream, peer) = accept(&mut self.tcp) => {
-                    let Some(tls) = &self.tls else { return (Either::Left(stream), peer) };
-                    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream));
-                    self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, peer)) });
-                }
-                Some(ended) = self.handshakes.join_next() => {
-                    if let Ok(Some((stream, peer))) = ended {
-                        return (Either::Right(stream), peer);
-                    }
-                }
-            }
-        }
+/// Unlike `axum::serve`, this drops a client that never finishes its headers.
+async fn converse(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    closing: CancellationToken,
+) -> Result<()> {
+    let stream = match tls {
+        Some(tls) => Either::Right(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??),
+        None => Either::Left(stream),
+    };
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    let mut connection =
+        pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
+    if let Some(ended) = closing.run_until_cancelled(connection.as_mut()).await {
+        return Ok(ended?);
     }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.tcp.local_addr()
-    }
+    connection.as_mut().graceful_shutdown();
+    Ok(connection.await?)
 }

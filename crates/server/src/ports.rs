@@ -64,7 +64,7 @@ impl Ports {
     /// Binds the port by which commands on this machine reach the project's writer.
     pub async fn announce(&mut self, project: &Project) -> Result<()> {
         let token = random_token();
-        let listener = HttpListener::new(TcpListener::bind("127.0.0.1:0").await?, None);
+        let listener = HttpListener { tcp: TcpListener::bind("127.0.0.1:0").await?, tls: None };
         let (pid, url) = (std::process::id(), listener.url()?);
         let process = RunningProcess { pid, url, token: token.expose().into() };
         self.announcement = Some(process.announce(&project.root, project.env.as_deref()).await?);
@@ -91,15 +91,14 @@ impl Ports {
             let Port { listener, postgres, tokens, query_timeout } = port;
             let (queries, closing) = (queries.with_timeout(query_timeout), closing.clone());
             if let Some(tcp) = postgres {
-                let serving = postgres::serve(tcp, listener.tls(), tokens.clone(), queries.clone());
+                let serving =
+                    postgres::serve(tcp, listener.tls.clone(), tokens.clone(), queries.clone());
                 let closing = closing.clone();
                 tasks
                     .spawn(async move { closing.run_until_cancelled(serving).await.unwrap_or(()) });
             }
-            let closed = closing.clone().cancelled_owned();
-            let router = http::router(Api { served: served.clone(), tokens, queries, closing });
-            let serving = axum::serve(listener, router).with_graceful_shutdown(closed);
-            tasks.spawn(async move { drop(serving.await) });
+            let api = Api { served: served.clone(), tokens, queries, closing: closing.clone() };
+            tasks.spawn(listener.serve(http::router(api), closing));
         }
         Serving { _announcement: self.announcement, closing, tasks }
     }
@@ -110,7 +109,7 @@ impl Port {
         let settings = &project.settings;
         let tls = settings.tls.as_ref().map(|tls| tls_acceptor(project, tls)).transpose()?;
         Ok(Self {
-            listener: HttpListener::new(bind("http", &settings.listen.http).await?, tls),
+            listener: HttpListener { tcp: bind("http", &settings.listen.http).await?, tls },
             postgres: match &settings.listen.postgres {
                 Some(address) => Some(bind("postgres", address).await?),
                 // Nobody asked for this port, so a second project on the machine still starts.

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use arrow::datatypes::DataType;
 use futures::StreamExt;
 use lakefeed_engine::{Answer, Command, Engine, Invalid, Query, Report};
+use lakefeed_lake::Snapshot;
 use lakefeed_project::Period;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
@@ -35,6 +36,10 @@ impl Queries {
     pub fn new(engine: Engine) -> Self {
         let turns = Arc::new(Semaphore::new(RUNNING_AT_ONCE));
         Self { engine, turns, timeout: NO_TIMEOUT }
+    }
+
+    pub fn newest(&self) -> Arc<Snapshot> {
+        self.engine.snapshot()
     }
 
     pub fn with_timeout(&self, timeout: Option<Duration>) -> Self {

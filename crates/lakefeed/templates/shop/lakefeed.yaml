@@ -1,6 +1,7 @@
 name: demo-shop
 flush: 10s
 history: 1h
+listen: {http: "127.0.0.1:${DEMO_PORT:-7470}"}
 
 sources:
   products:

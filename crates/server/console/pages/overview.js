@@ -1,7 +1,7 @@
 // What is wrong first, then the graph, the sources and where the time goes.
 
 import { ingest, metrics, records } from "../api.js";
-import { ago, badge, card, compact, count, counted, duration, grid, html, route, tableLink, tiles, tone, update } from "../dom.js";
+import { ago, badge, bytes, card, cause, compact, count, counted, duration, grid, html, route, tableLink, tiles, tone, update } from "../dom.js";
 import { graph } from "../graph.js";
 import { inputsOf, loadLineage } from "../lineage.js";
 
@@ -11,9 +11,10 @@ export function overviewPage(container, project) {
   const samples = [];
   const buttons = project.buttons.map(({ label, source, records }) => [label, () => ingest(source, records)]);
   return async () => {
-    const [tables, sources, health, lineage, figures] = await Promise.all([
+    const [tables, sources, warnings, health, lineage, figures] = await Promise.all([
       records("select * from system.tables"),
       records("select * from system.sources"),
+      records("select table_name, name from system.checks where not passed and on_fail <> 'block'"),
       records("select * from system.health"),
       loadLineage(),
       metrics(),
@@ -25,12 +26,13 @@ export function overviewPage(container, project) {
     update(
       container,
       verdict(tables, sources, lineage, buttons),
+      warningsCallout(warnings, health),
       tiles({
         Snapshot: count(total(figures("snapshot"))),
         "Records a second": samples.length > 1 ? compact(total(rates(samples, "records_total"))) : "…",
         "Greatest lag": duration(Math.max(0, ...sources.map((source) => Number(source.lag_seconds)))),
         "Rejected since start": count(total(figures("dead_letters_total"))),
-        "Waiting for a flush": `${compact(total(figures("tail_bytes")) / 1e6)} MB`,
+        "Waiting for a flush": bytes(total(figures("tail_bytes"))),
       }),
       card("Pipeline", graph(nodes(tables, sources, lineage, slowest))),
       html("div", { class: "halves" }, sourcesCard(sources), stagesCard(stages)),
@@ -61,7 +63,7 @@ function verdict(tables, sources, lineage, buttons) {
   const late = tables.filter(({ state }) => state !== "current");
   const problems = [
     ...broken.map(({ name, state, detail }) => [html("strong", {}, name), ` is ${state}: `, detail]),
-    ...causes.map(({ name, state, detail }) => [tableLink(name), ` is ${state}: `, detail?.split("\n")[0]]),
+    ...causes.map(({ name, state, detail }) => [tableLink(name), ` is ${state}: `, cause(detail)]),
   ];
   const headline = late.length
     ? `${late.length} of ${counted(tables.length, "table")} ${late.length === 1 ? "is" : "are"} not current`
@@ -74,6 +76,14 @@ function verdict(tables, sources, lineage, buttons) {
     html("div", {}, html("h1", {}, headline), problems.map((problem) => html("p", {}, problem))),
     html("div", { class: "row" }, buttons.map(([label, click]) => html("button", { click }, label))),
   );
+}
+
+function warningsCallout(checks, health) {
+  const lines = [
+    ...checks.map(({ table_name, name }) => [tableLink(table_name), ` fails the check ${name}, which does not hold it`]),
+    ...health.filter(({ healthy }) => !healthy).map(({ name, detail }) => [html("strong", {}, name), `: ${detail}`]),
+  ];
+  return lines.length > 0 && html("section", { class: "callout warn" }, lines.map((line) => html("p", {}, line)));
 }
 
 function nodes(tables, sources, lineage, slowest) {
@@ -111,20 +121,19 @@ function sourcesCard(sources) {
 }
 
 function healthCard(health) {
-  const amount = (value, unit) => (value === null ? "–" : `${compact(Number(value))} ${unit}`);
-  const rows = health.map(({ name, healthy, value, threshold, unit, detail }) => [
+  const limit = (value, unit) => ({ bytes, seconds: duration })[unit]?.(value) ?? `${count(value)} ${unit}`;
+  const rows = health.map(({ name, healthy, threshold, unit, detail }) => [
     name,
     badge(healthy ? "ok" : "over its limit"),
-    amount(value, unit),
-    amount(threshold, unit),
     detail,
+    limit(threshold, unit),
   ]);
-  return card("Health", grid(["Figure", "State", "Now", "Limit", ""], rows));
+  return card("Health", grid(["Figure", "State", "Now", "Limit"], rows));
 }
 
 function stagesCard(stages) {
   const rows = stages
     .slice(0, 5)
-    .map(({ label, value }) => [label, html("meter", { value, max: stages[0].value || 1 }), `${(value * 100).toFixed(1)}%`]);
+    .map(({ label, value }) => [label, html("progress", { value, max: 1 }), `${(value * 100).toFixed(1)}%`]);
   return card("Where the time goes", grid(["Stage", "", "Busy"], rows));
 }

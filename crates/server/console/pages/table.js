@@ -1,11 +1,12 @@
 // One table: why it is held, its checks, its columns and their lineage, and its history.
 
 import { get, parseExact, query, quoteTable, records } from "../api.js";
-import { chart } from "../chart.js";
-import { ago, badge, card, clock, code, count, counted, grid, html, note, route, tableLink, tiles, tone, update } from "../dom.js";
+import { chart, timeLabel } from "../chart.js";
+import { ago, badge, card, cause, clock, code, count, counted, grid, html, note, route, tableLink, tiles, tone, update } from "../dom.js";
 import { inputsOf, loadLineage, pathsToSources, readersOf } from "../lineage.js";
 
 const HISTORY_ROWS = 10;
+const VOLUME_BARS = 30;
 
 export async function tablePage(container, _, name, column) {
   const [state, columns, past, sample] = [0, 1, 2, 3].map(() => html("div", { class: "page" }));
@@ -70,7 +71,7 @@ function advice({ name, state, detail, source }, checks, heldInputs) {
       ? ["Look at the ", html("a", { href: route("letters") }, "dead letters"), " and mend the producer. ", accept]
       : ["Mend the data, or mend the model's SQL and run ", code("lakefeed apply")];
   }
-  const reason = html("p", { class: "reason" }, detail.split("\n")[0]);
+  const reason = html("p", { class: "reason" }, cause(detail));
   return html("section", { class: `callout ${tone(state)}` }, html("h2", {}, `Why it is ${state}`), reason, html("p", {}, steps));
 }
 
@@ -105,10 +106,16 @@ function columnsCard(table, columns, lineage, chosen) {
 
 function plots(history) {
   const times = history.map(({ time }) => new Date(time));
-  const volume = ["added", "removed"].map((key) => ({ name: `rows ${key}`, values: history.map((change) => Number(change[key])) }));
+  const step = (times.at(-1) - times[0] + 1) / VOLUME_BARS;
+  const labels = Array.from({ length: VOLUME_BARS }, (_, bar) => timeLabel(Number(times[0]) + bar * step, step * VOLUME_BARS));
+  const volume = ["added", "removed"].map((key) => {
+    const values = labels.map(() => 0);
+    history.forEach((change, index) => (values[Math.floor((times[index] - times[0]) / step)] += Number(change[key])));
+    return { name: `rows ${key}`, values };
+  });
   const gaps = times.map((time, index) => (time - times[index - 1]) / 1000);
   const freshness = times.length > 1 ? chart(times, [{ name: "seconds since the change before", values: gaps }]) : note("It has changed once.");
-  return html("div", { class: "halves" }, card("Volume", chart(times, volume)), card("Freshness", freshness));
+  return html("div", { class: "halves" }, card("Volume", chart(labels, volume)), card("Freshness", freshness));
 }
 
 function historyCard(table, history) {

@@ -39,8 +39,9 @@ pub(super) async fn ingest(
 
     let limit_bytes = source.max_body_bytes();
     let share = declared_length(&request).unwrap_or(limit_bytes).min(limit_bytes).min(BODIES_BYTES);
-    let _room = ROOM.acquire_many(share as u32).await.map_err(anyhow::Error::from)?;
+    let mut room = ROOM.acquire_many(share as u32).await.map_err(anyhow::Error::from)?;
     let body = read_body(request, limit_bytes).await?;
+    drop(room.split(share.saturating_sub(body.len())));
     source.ingest(Post { body, gzip, idempotency_key }).await.map(Json).map_err(|error| {
         let status = match error {
             PostError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,

@@ -46,6 +46,7 @@ pub(super) async fn sql(
         sql: query,
         params: params.unwrap_or_default(),
         at: at.map(|at| at.as_str().map_or_else(|| at.to_string(), str::to_owned)),
+        snapshot: None,
         readable: rights.readable(),
     };
     let answer = api.queries.run(query).await?;

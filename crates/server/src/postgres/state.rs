@@ -1,11 +1,14 @@
 //! A session's transaction and settings.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anyhow::Result;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use lakefeed_engine::{Answer, Query};
+use lakefeed_lake::Snapshot;
 use pgwire::messages::response::TransactionStatus;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::catalog;
 use super::failure::failure;
@@ -56,8 +59,29 @@ pub(super) struct State {
 #[derive(Default)]
 struct Transaction {
     /// Set by the first query.
-    snapshot: Option<u64>,
+    pin: Option<Pin>,
     failed: bool,
+}
+
+/// The snapshot that a transaction reads.
+struct Pin {
+    number: u64,
+    in_memory: Weak<Snapshot>,
+    _holder: AbortOnDropHandle<()>,
+}
+
+impl Pin {
+    /// After this it is read back from the lake, so a forgotten transaction holds no memory.
+    const HELD_FOR: Duration = Duration::from_secs(60);
+
+    fn new(snapshot: Arc<Snapshot>) -> Self {
+        let (number, in_memory) = (snapshot.number(), Arc::downgrade(&snapshot));
+        let holder = tokio::spawn(async move {
+            tokio::time::sleep(Self::HELD_FOR).await;
+            drop(snapshot);
+        });
+        Self { number, in_memory, _holder: AbortOnDropHandle::new(holder) }
+    }
 }
 
 impl State {
@@ -118,21 +142,20 @@ impl State {
             }
             _ => return Ok(None),
         };
+        let pin = (self.transaction.as_mut())
+            .map(|open| &*open.pin.get_or_insert_with(|| Pin::new(self.queries.newest())));
         let query = Query {
             sql,
             params: parameters.iter().map(|parameter| parameter.value.clone()).collect(),
-            at: self.transaction.as_ref().and_then(|open| Some(open.snapshot?.to_string())),
+            at: pin.map(|pin| pin.number.to_string()),
+            snapshot: pin.and_then(|pin| pin.in_memory.upgrade()),
             readable: self.rights.readable(),
         };
         if catalog::is_about_catalog(&query.sql) {
             self.queries.check_size(&query.sql)?;
             return self.queries.run_with(|engine| catalog::query(engine, query)).await.map(Some);
         }
-        let answer = self.queries.run(query).await?;
-        if let Some(transaction) = &mut self.transaction {
-            transaction.snapshot = Some(answer.snapshot);
-        }
-        Ok(Some(answer))
+        self.queries.run(query).await.map(Some)
     }
 
     /// Carries out a statement that gives no rows, and returns its tag.
