@@ -44,7 +44,7 @@ def read_with_pyiceberg(bucket, table):
 def test_nothing_is_lost_or_doubled_through_errors_lost_replies_and_time_outs(project, bucket):
     set_up(project, bucket)
     process = project.start()
-    bucket.proxy.faults = {"error": 0.06, "lost reply": 0.06, "stall": 0.015}
+    bucket.proxy.faults = {"stall": 41, "lost reply": 7, "error": 11}
     for round in range(1, 13):
         process.post("events", events(range(round * 10, round * 10 + 20), round))
         if round % 3 == 0:

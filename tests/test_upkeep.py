@@ -216,7 +216,7 @@ def test_erase_refuses_a_model_and_a_bad_condition(project):
 
 
 def aging_events(project, retain):
-    columns = {"at": "timestamptz"}
+    columns = {"at": "timestamptz", "amount": "bigint"}
     source = {"type": "http", "columns": columns, "partition_by": ["day(at)"], "retain": retain}
     project.settings(sources={"events": source})
     project.model("dws.totals", "select sum(amount) as total, max(amount) as most from ods.events")
@@ -230,6 +230,7 @@ def test_summaries_keep_what_they_derived_from_retired_partitions(project):
     aging_events(project, "30d")
     process = project.start()
     process.post("events", [days_ago(50, 100), days_ago(40, 10), days_ago(1, 1)])
+    project.wait_for_rows("select * from dws.totals", [(111, 100)])
     project.run("flush")
     project.run("expire")
     project.run("flush")
@@ -239,7 +240,7 @@ def test_summaries_keep_what_they_derived_from_retired_partitions(project):
     process.stop()
     process = project.start()
     process.post("events", [days_ago(0, 2)])
-    assert project.rows("select * from dws.totals") == [(113, 100)]
+    project.wait_for_rows("select * from dws.totals", [(113, 100)])
     project.run("verify")
 
     refusal = project.run("rebuild", "dws.totals", "--yes", status=3).stderr
@@ -258,6 +259,7 @@ def test_old_rows_stay_while_a_model_would_lose_them_unless_it_is_to_follow(proj
     project.model("dws.middle", "select median(amount) as amount from ods.events")
     process = project.start()
     process.post("events", [days_ago(50, 100), days_ago(40, 10), days_ago(1, 1)])
+    project.wait_for_rows("select * from dws.totals, dws.middle", [(111, 100, 10)])
     assert "dws.middle would lose what it derived" in project.run("expire").stderr
     assert project.value("select count(*) from ods.events") == 3
     process.stop()

@@ -2,7 +2,6 @@
 
 import http.client
 import itertools
-import random
 import subprocess
 import threading
 from collections import Counter
@@ -20,7 +19,7 @@ PREFIXES = itertools.count()
 
 
 class Proxy(ThreadingHTTPServer):
-    """`faults` maps "error", "lost reply" and "stall" to the share of requests that meet each."""
+    """`faults` maps "error", "lost reply" and "stall" to how many requests it takes to meet each."""
 
     daemon_threads = True
 
@@ -31,10 +30,11 @@ class Proxy(ThreadingHTTPServer):
         self.faults = {}
         self.injected = Counter()
         self.drops_conditions = False
-        self.random = random.Random(1)
+        self.requests = itertools.count(1)
 
     def next_fault(self):
-        fault = next((name for name, share in self.faults.items() if self.random.random() < share), None)
+        number = next(self.requests)
+        fault = next((name for name, every in self.faults.items() if number % every == 0), None)
         self.injected[fault] += 1
         return fault
 

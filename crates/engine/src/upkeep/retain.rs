@@ -143,10 +143,12 @@ fn aged_rows(
         retain.by.as_deref().or(by_time.map(|field| field.column.as_str())).unwrap_or(INGESTED_AT);
     let mut removal = older_than(context, table, column, retain.period.0)?;
     removal.aged = removal.aged.filter(|_| retain.dependants == Dependants::Keep);
-    let Some(aged) = removal.aged.as_ref().filter(|_| removal.rows.rows() > 0) else {
-        return Ok(removal);
-    };
+    ensure_dependants_can_keep(context, head, &removal).map(|()| removal)
+}
 
+fn ensure_dependants_can_keep(context: &Context, head: &Snapshot, removal: &Removal) -> Result<()> {
+    let table = &removal.rows;
+    let Some(aged) = removal.aged.as_ref().filter(|_| table.rows() > 0) else { return Ok(()) };
     for (name, standing) in STANDINGS.all(head)? {
         let Some(built) = standing.built.filter(|built| built.columns.contains_key(table.name()))
         else {
@@ -170,7 +172,7 @@ fn aged_rows(
             );
         }
     }
-    Ok(removal)
+    Ok(())
 }
 
 impl Removal {
@@ -180,16 +182,26 @@ impl Removal {
         let table = head.table(name).filter(|table| table.uuid() == self.rows.uuid());
         let Some(mut draft) = table.map(Table::draft) else { return Ok(()) };
         draft.remove(self.rows.ids());
-        let mut commit = Commit { drafts: vec![draft], ..Commit::default() };
+        let commit = Commit { drafts: vec![draft], ..Commit::default() };
+        let note = json!({"operation": "retain"});
         if name == RUNS_TABLE {
             // Any tick may draft this table itself.
-            pipeline.writer.commit(Commit { note: json!({"operation": "retain"}), ..commit })?;
+            pipeline.writer.commit(Commit { note, ..commit })?;
             return pipeline.follow_head();
         }
-        commit.state.push(match self.aged.clone().filter(|_| name != DEAD_LETTERS) {
-            Some(aged) => AGED.set(name, &Aged { snapshot: head.number(), ..aged }),
-            None => AGED.remove(name),
-        });
+        // A model that is still running may be one that the first look could not know of.
+        if !pipeline.models.is_idle() {
+            return Ok(());
+        }
+        ensure_dependants_can_keep(&pipeline.context, &head, self)?;
+        // Committed ahead, since the models of the tick that removes the rows must know of it.
+        let aged = self.aged.clone().filter(|_| name != DEAD_LETTERS);
+        let state = match aged {
+            Some(aged) => Some(AGED.set(name, &Aged { snapshot: head.number() + 1, ..aged })),
+            None => AGED.has(&head, name).then(|| AGED.remove(name)),
+        };
+        pipeline.writer.commit(Commit { state: state.into_iter().collect(), note, ..Commit::default() })?;
+        pipeline.follow_head()?;
         if pipeline.offer("retain", commit) {
             tracing::info!("{name}: removing {} for their age", counted(self.rows.rows(), "row"));
             pipeline.wake_models().request(name, |_| ());
