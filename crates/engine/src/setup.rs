@@ -94,9 +94,9 @@ impl Context {
         self.lake.clock().now()
     }
 
-    /// The most that one tick takes from the sources. It makes Parquet files of a good size.
+    /// The most that one tick takes from the sources. More would be slower, as fresh memory is.
     pub fn tick_bytes(&self) -> usize {
-        (self.memory_bytes / 16).min(128 << 20)
+        (self.memory_bytes / 16).min(48 << 20)
     }
 
     /// The size of the tail that starts a flush. At twice this, sources wait.

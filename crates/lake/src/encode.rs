@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -17,6 +17,7 @@ use parquet::file::writer::SerializedFileWriter;
 use rayon::prelude::*;
 
 use crate::keys::hash_keys;
+use crate::text_bounds::text_statistics;
 
 const SAMPLE_ROWS: usize = 1024;
 pub(crate) const GROUP_ROWS: usize = 128 << 10;
@@ -83,7 +84,15 @@ impl Encoder {
                     .zip(&leaves)
                     .try_for_each(|(writer, leaf)| writer.write(leaf))?;
             }
-            writers.into_iter().map(|writer| writer.close()).collect()
+            let closed = writers.into_iter().map(|writer| writer.close());
+            let mut chunks = closed.collect::<parquet::errors::Result<Vec<_>>>()?;
+            let chunk = &mut chunks[0].close_mut().metadata;
+            if *schema.field(column).data_type() == DataType::Utf8 && chunk.statistics().is_none() {
+                let statistics =
+                    text_statistics(batches.iter().map(|batch| batch.column(column).as_string()));
+                *chunk = chunk.clone().into_builder().set_statistics(statistics).build()?;
+            }
+            Ok(chunks)
         });
         let chunks: Vec<Vec<ArrowColumnChunk>> = chunks.collect::<parquet::errors::Result<_>>()?;
 
@@ -126,6 +135,9 @@ fn properties(
                 .set_column_encoding(path(), Encoding::DELTA_BINARY_PACKED),
             DataType::Dictionary(..) => properties,
             nested if nested.is_nested() => properties,
+            DataType::Utf8 => properties
+                .set_column_dictionary_enabled(path(), repeats(array)?)
+                .set_column_statistics_enabled(path(), EnabledStatistics::None),
             _ => properties.set_column_dictionary_enabled(path(), repeats(array)?),
         };
     }

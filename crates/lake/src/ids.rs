@@ -34,6 +34,11 @@ impl Chunk {
         }
     }
 
+    fn is_within(&self, other: &Self) -> bool {
+        let beyond = self.words.iter().zip(&other.words).map(|(ours, theirs)| ours & !theirs);
+        self.count <= other.count && beyond.fold(0, |all, word| all | word) == 0
+    }
+
     fn offsets(&self) -> impl Iterator<Item = u64> + '_ {
         arrow::util::bit_iterator::BitIndexIterator::new(self.bytes(), 0, CHUNK_IDS as usize)
             .map(|offset| offset as u64)
@@ -100,7 +105,7 @@ impl IdSet {
         }
         self.map_chunks(|key, ours| match other.chunk(key) {
             None => Some(ours.clone()),
-            Some(theirs) if Arc::ptr_eq(ours, theirs) => None,
+            Some(theirs) if Arc::ptr_eq(ours, theirs) || ours.is_within(theirs) => None,
             Some(theirs) => Some(Chunk::from_words(|i| ours.words[i] & !theirs.words[i])),
         })
     }

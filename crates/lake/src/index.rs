@@ -168,15 +168,17 @@ impl HashIds {
 pub(crate) struct KeyIndex {
     entries: Option<HashIds>,
     covered: IdSet,
+    /// The last version that asked, from which the next differs little.
+    recent: IdSet,
 }
 
 impl KeyIndex {
     pub(crate) fn covering(&mut self, table: &Table, key: &[usize]) -> Result<&HashIds> {
         let scratch = table.lake().scratch();
         // Taken out, so that a failure leaves an empty index rather than a partial one.
-        let Self { entries, mut covered } = std::mem::take(self);
+        let Self { entries, mut covered, recent } = std::mem::take(self);
         let mut entries = entries.map_or_else(|| HashIds::new(scratch), Ok)?;
-        let missing = table.live.minus(&covered);
+        let missing = table.live.minus(&recent).minus(&covered);
         if !missing.is_empty() {
             if covered.len() > 2 * table.rows() + MIN_DEAD_ENTRIES {
                 entries = entries.retaining(scratch, &table.live)?;
@@ -185,7 +187,7 @@ impl KeyIndex {
             entries.add_rows(&table.only(&missing), key)?;
             covered = covered.union(&missing);
         }
-        self.covered = covered;
+        (self.covered, self.recent) = (covered, table.live.clone());
         Ok(self.entries.insert(entries))
     }
 }

@@ -118,14 +118,19 @@ impl Lake {
         &self.0.scratch
     }
 
-    /// The most that a draft keeps in memory.
+    /// The most that a draft keeps in memory. Small, since reused memory is quicker than fresh.
     pub(crate) fn draft_bytes(&self) -> usize {
+        self.sort_bytes().min(64 << 20)
+    }
+
+    /// The most rows that are sorted or split into partitions at once.
+    pub(crate) fn sort_bytes(&self) -> usize {
         (self.0.options.memory_bytes / 16).min(256 << 20)
     }
 
     /// The size at which a file is closed. It is built in memory.
     pub(crate) fn file_bytes(&self) -> usize {
-        self.0.options.file_bytes.min(2 * self.draft_bytes())
+        self.0.options.file_bytes.min(2 * self.sort_bytes())
     }
 
     /// The one handle on a file, so that all snapshots share its cache.

@@ -39,6 +39,7 @@ mod storage;
 mod stretches;
 mod table;
 mod take;
+mod text_bounds;
 mod write;
 mod writer;
 

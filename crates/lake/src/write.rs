@@ -13,6 +13,7 @@ use crate::conform::{batch_of, conform_batch, row_bytes};
 use crate::data_file::{DataFile, ROW_ID_FIELD};
 use crate::encode::{GROUP_ROWS, Hints};
 use crate::file_writer::FileWriter;
+use crate::layout::Layout;
 use crate::scalar::Scalar;
 use crate::shape::{Shape, with_field_id};
 use crate::table::{ROW_ID, Table};
@@ -59,7 +60,8 @@ fn write(
         batch_of(plain.clone(), [rows.columns(), &[ids]].concat(), rows.num_rows())
     };
 
-    let budget_bytes = table.lake().draft_bytes();
+    let (lake, is_plain) = (table.lake(), shape.layout == Layout::default());
+    let budget_bytes = if is_plain { lake.draft_bytes() } else { lake.sort_bytes() };
     let (mut files, mut open) = (Vec::new(), BTreeMap::new());
     let parts = table.parts();
     let mut waves = parts.chunks(rayon::current_num_threads()).peekable();
@@ -93,7 +95,7 @@ fn write(
 
         let held: usize = open.values().map(|w| w.encoded_bytes() + w.waiting_bytes()).sum();
         let full = open.extract_if(.., |_, writer| {
-            held > 2 * budget_bytes || writer.encoded_bytes() >= table.lake().file_bytes()
+            held > 2 * lake.sort_bytes() || writer.encoded_bytes() >= lake.file_bytes()
         });
         files.extend(finish(full.collect())?);
     }

@@ -177,7 +177,7 @@ impl Session {
 
     /// How many bytes of rows or groups one step of a model gathers before it writes them.
     pub(crate) fn buffer_bytes(&self) -> usize {
-        (self.memory_bytes() / 32).min(128 << 20)
+        (self.memory_bytes() / 32).min(32 << 20)
     }
 
     pub(crate) fn reserve_for_hashing(&self) -> MemoryReservation {

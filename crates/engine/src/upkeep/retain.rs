@@ -200,7 +200,11 @@ impl Removal {
             Some(aged) => Some(AGED.set(name, &Aged { snapshot: head.number() + 1, ..aged })),
             None => AGED.has(&head, name).then(|| AGED.remove(name)),
         };
-        pipeline.writer.commit(Commit { state: state.into_iter().collect(), note, ..Commit::default() })?;
+        pipeline.writer.commit(Commit {
+            state: state.into_iter().collect(),
+            note,
+            ..Commit::default()
+        })?;
         pipeline.follow_head()?;
         if pipeline.offer("retain", commit) {
             tracing::info!("{name}: removing {} for their age", counted(self.rows.rows(), "row"));
