@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::alter::{self, Clause};
-use super::charset::Charsets;
+use super::charset::{Charsets, Unlearned};
 use super::event::{Event, RowsEvent, Verb};
 use super::images::{Alignment, ImageDecoder};
 use super::position::BinlogPosition;
@@ -76,6 +76,7 @@ impl Changes {
             let rest = table_map::read_name(&mapped.event)?.1;
             let mut columns = match table_map::read_columns(rest, &self.charsets, self.mariadb) {
                 Ok(columns) => columns,
+                Err(error) if error.is::<Unlearned>() => return Err(error),
                 Err(error) => return capture.copy_again(id, &format!("{error:#}")),
             };
             let shape = table_map::shape_of(&mut columns, capture.shape(id));

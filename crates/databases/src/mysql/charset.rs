@@ -2,7 +2,7 @@
 //! stream both pass through here.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use encoding_rs::Encoding;
@@ -33,46 +33,47 @@ const VARIANTS: [(&str, &Encoding); 5] = [
 #[derive(Debug)]
 pub struct Variant {
     standard: &'static Encoding,
-    /// Line by line, each code that the server writes and the character that it reads it as.
-    listing: [Vec<u8>; 2],
-    /// Built only if a column uses the set.
-    codes: OnceLock<Codes>,
-}
-
-#[derive(Debug)]
-struct Codes {
     length_by_first_byte: [usize; 256],
     characters: HashMap<Box<[u8]>, char>,
 }
 
 impl Variant {
+    /// Has the server write each character in the set, and read it back.
+    async fn learn(
+        connection: &mut Connection,
+        name: &str,
+        standard: &'static Encoding,
+    ) -> Result<Self> {
+        let lines: String = ('\\'..='\u{ffff}').flat_map(|character| [character, '\n']).collect();
+        let written = format!("CONVERT({} USING {name})", quote_text(&lines));
+        let query = format!("SELECT {written}, CONVERT({written} USING utf8mb4)");
+        let [written, read] = connection.byte_rows(&query).await?.pop().unwrap_or_default();
+        let mut variant =
+            Self { standard, length_by_first_byte: [1; 256], characters: HashMap::new() };
+        for (code, text) in
+            written.split(|&byte| byte == b'\n').zip(str::from_utf8(&read)?.split('\n'))
+        {
+            if let (Some(&first), Some(character)) = (code.first(), text.chars().next()) {
+                variant.length_by_first_byte[usize::from(first)] = code.len();
+                variant.characters.insert(code.into(), character);
+            }
+        }
+        Ok(variant)
+    }
+
     fn decode(&self, mut bytes: &[u8], out: &mut String) {
-        let codes = self.codes.get_or_init(|| self.index());
         while let Some(&first) = bytes.first() {
             let code;
             (code, bytes) =
-                bytes.split_at(codes.length_by_first_byte[usize::from(first)].min(bytes.len()));
-            match (first.is_ascii().then_some(char::from(first)))
-                .or_else(|| codes.characters.get(code).copied())
-            {
-                Some(character) => out.push(character),
-                None => out.push_str(&self.standard.decode_without_bom_handling(code).0),
+                bytes.split_at(self.length_by_first_byte[usize::from(first)].min(bytes.len()));
+            if first.is_ascii() {
+                out.push(first.into());
+            } else if let Some(&character) = self.characters.get(code) {
+                out.push(character);
+            } else {
+                out.push_str(&self.standard.decode_without_bom_handling(code).0);
             }
         }
-    }
-
-    fn index(&self) -> Codes {
-        let mut codes = Codes { length_by_first_byte: [1; 256], characters: HashMap::new() };
-        let [written, read] = &self.listing;
-        for (code, text) in
-            written.split(|&byte| byte == b'\n').zip(String::from_utf8_lossy(read).split('\n'))
-        {
-            if let (Some(&first), Some(character)) = (code.first(), text.chars().next()) {
-                codes.length_by_first_byte[usize::from(first)] = code.len();
-                codes.characters.insert(code.into(), character);
-            }
-        }
-        codes
     }
 }
 
@@ -106,7 +107,8 @@ impl Charset {
     fn well_known(name: &str) -> Option<Self> {
         Some(match name {
             "binary" => Self::Binary,
-            "utf8" | "utf8mb3" | "utf8mb4" | "ascii" => Self::Utf8,
+            // JSON names no set.
+            "" | "utf8" | "utf8mb3" | "utf8mb4" | "ascii" => Self::Utf8,
             "utf32" => Self::Utf32,
             "utf16" | "ucs2" => Self::Wide(encoding_rs::UTF_16BE),
             "utf16le" => Self::Wide(encoding_rs::UTF_16LE),
@@ -118,39 +120,20 @@ impl Charset {
     }
 }
 
+/// A set that [`Charsets::learn`] has yet to ask the server about.
+#[derive(Debug, thiserror::Error)]
+#[error("the character set {0} is not known")]
+pub struct Unlearned(pub String);
+
 /// The character sets of one server.
 #[derive(Debug, Default)]
 pub struct Charsets {
-    by_name: HashMap<String, Charset>,
+    learned: HashMap<String, Charset>,
     name_by_collation: HashMap<usize, String>,
 }
 
 impl Charsets {
-    pub async fn read(connection: &mut Connection) -> Result<Self> {
-        let mut charsets = Self::default();
-        let every_byte: String = (0..=255).map(|byte| format!("{byte:02x}")).collect();
-        let characters: String =
-            ('\\'..='\u{ffff}').flat_map(|character| [character, '\n']).collect();
-        connection.execute(&format!("SET @characters = {}", quote_text(&characters))).await?;
-        let query = "SELECT character_set_name, maxlen FROM information_schema.character_sets";
-        for [name, most_bytes] in connection.rows(query).await? {
-            if let Some(charset) = Charset::well_known(&name) {
-                charsets.by_name.insert(name, charset);
-            } else if let Some(&(_, standard)) = VARIANTS.iter().find(|variant| variant.0 == name) {
-                let written = format!("CONVERT(@characters USING {name})");
-                let query = format!("SELECT {written}, CONVERT({written} USING utf8mb4)");
-                let listing = connection.byte_rows(&query).await?.pop().unwrap_or_default();
-                let variant = Variant { standard, listing, codes: OnceLock::new() };
-                charsets.by_name.insert(name, Charset::Variant(Arc::new(variant)));
-            } else if most_bytes == "1" {
-                let text = format!("CONVERT(x'{every_byte}' USING {})", quote_name(&name));
-                let [text] =
-                    connection.row(&format!("SELECT CONVERT({text} USING utf8mb4)")).await?;
-                if let Ok(table) = <[char; 256]>::try_from(text.chars().collect::<Vec<_>>()) {
-                    charsets.by_name.insert(name, Charset::Narrow(Arc::new(table)));
-                }
-            }
-        }
+    pub async fn with_collations(connection: &mut Connection) -> Result<Self> {
         // From 10.10 MariaDB has collations that serve several sets, with an id for each.
         let view = if connection.mariadb && connection.version >= (10, 10, 0) {
             "collation_character_set_applicability"
@@ -158,17 +141,37 @@ impl Charsets {
             "collations"
         };
         let query = format!("SELECT id, character_set_name FROM information_schema.{view}");
+        let mut charsets = Self::default();
         for [id, name] in connection.rows(&query).await? {
             charsets.name_by_collation.insert(id.parse()?, name);
         }
         Ok(charsets)
     }
 
+    pub async fn learn(&mut self, connection: &mut Connection, name: &str) -> Result<()> {
+        if self.named(name).is_ok() {
+            return Ok(());
+        }
+        let charset = if let Some(&(_, standard)) =
+            VARIANTS.iter().find(|variant| variant.0 == name)
+        {
+            Charset::Variant(Arc::new(Variant::learn(connection, name, standard).await?))
+        } else {
+            let every_byte: String = (0..=255).map(|byte| format!("{byte:02x}")).collect();
+            let text = format!("CONVERT(x'{every_byte}' USING {})", quote_name(name));
+            let [text] = connection.row(&format!("SELECT CONVERT({text} USING utf8mb4)")).await?;
+            let table = text.chars().collect::<Vec<_>>().try_into().ok();
+            Charset::Narrow(Arc::new(
+                table.with_context(|| format!("the character set {name} is not supported"))?,
+            ))
+        };
+        self.learned.insert(name.to_owned(), charset);
+        Ok(())
+    }
+
     pub fn named(&self, name: &str) -> Result<Charset> {
-        self.by_name
-            .get(name)
-            .cloned()
-            .with_context(|| format!("the character set {name} is not supported"))
+        let charset = Charset::well_known(name).or_else(|| self.learned.get(name).cloned());
+        Ok(charset.ok_or_else(|| Unlearned(name.to_owned()))?)
     }
 
     pub fn of_collation(&self, id: usize) -> Result<Charset> {

@@ -20,7 +20,7 @@ use crate::table::TableName;
 pub const PATIENCE: Duration = Duration::from_secs(15);
 const QUERY_PATIENCE: Duration = Duration::from_secs(120);
 const MAX_PACKET_BYTES: u32 = 1 << 30;
-const UTF8MB4: u8 = 45;
+pub const UTF8MB4: u8 = 45;
 
 /// Values come unconverted and in UTC, and the server waits for a reader that is pushed back.
 const SESSION: &str = "SET NAMES utf8mb4, character_set_results = binary, time_zone = '+00:00', \

@@ -101,7 +101,7 @@ impl Driver for MySql {
         reader: &Reader,
         capture: &mut Capture<BinlogPosition>,
     ) -> Result<(), SourceError> {
-        stream::follow(self.connect().await?, server_id(reader), capture).await
+        stream::follow(&self.address, server_id(reader), capture).await
     }
 
     async fn snapshot(&self, tables: &[TableName], _readers: usize) -> Result<Box<dyn Snapshot>> {

@@ -98,8 +98,14 @@ impl View {
 
     async fn new(mut readers: Vec<Connection>, names: &[TableName]) -> Result<Self> {
         let described = catalog::describe(&mut readers[0], names).await?;
+        let mut charsets = Charsets::default();
+        for table in &described {
+            for (_, name) in table.columns.values() {
+                charsets.learn(&mut readers[0], name).await?;
+            }
+        }
         Ok(Self {
-            charsets: Charsets::read(&mut readers[0]).await?,
+            charsets,
             tables: described.iter().map(|described| described.table.clone()).collect(),
             described: described
                 .into_iter()
@@ -155,10 +161,7 @@ impl View {
                 .and_then(|described| described.columns.get(&column.name));
             let (kind, charset) =
                 found.with_context(|| format!("{} has no column {}", table.name, column.name))?;
-            Ok((
-                *kind,
-                if charset.is_empty() { Charset::Utf8 } else { self.charsets.named(charset)? },
-            ))
+            Ok((*kind, self.charsets.named(charset)?))
         });
         columns.collect()
     }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use lakefeed_sources::SourceError;
 
 use super::changes::Changes;
-use super::charset::{Charset, Charsets};
-use super::connection::Connection;
+use super::charset::{Charsets, Unlearned};
+use super::connection::{Connection, UTF8MB4};
 use super::event::{Binlog, Event, Opening, Origin, QueryEvent, Verb, kind};
 use super::gtid::GtidSet;
 use super::nested::{Held, Nested};
@@ -13,6 +13,7 @@ use super::position::{BinlogPosition, server_identity};
 use super::reader::Reader;
 use super::statement::{self, Effect, Statement, Target};
 use super::tokens::tokenize;
+use crate::address::Address;
 use crate::capture::Capture;
 
 const STRICT_MODES: u64 = 1 << 21 | 1 << 22;
@@ -48,12 +49,13 @@ struct Stream {
 }
 
 pub async fn follow(
-    mut connection: Connection,
+    address: &Address,
     server_id: u32,
     capture: &mut Capture<BinlogPosition>,
 ) -> Result<(), SourceError> {
+    let mut connection = Connection::open(address).await?;
     let [name_case] = connection.row("SELECT @@lower_case_table_names").await?;
-    let charsets = Charsets::read(&mut connection).await?;
+    let charsets = Charsets::with_collations(&mut connection).await?;
     let mut stream = Stream {
         server: server_identity(&mut connection).await?,
         file: String::new(),
@@ -79,8 +81,17 @@ pub async fn follow(
                 .await?
         };
         let Some(event) = event.transpose()? else { return Ok(()) };
-        if !stream.take(&event, capture)? {
-            return Err(unreadable(&event, &stream.file));
+        loop {
+            match stream.take(&event, capture) {
+                Ok(true) => break,
+                Ok(false) => return Err(unreadable(&event, &stream.file)),
+                // The event has had no effect yet, so it can be taken again.
+                Err(error) => {
+                    let Unlearned(name) = error.downcast()?;
+                    let mut connection = Connection::open(address).await?;
+                    stream.changes.charsets.learn(&mut connection, &name).await?;
+                }
+            }
         }
     }
 }
@@ -194,11 +205,9 @@ impl Stream {
             return Ok(());
         }
         let query = QueryEvent::parse(event)?;
-        let charset = query.collation.and_then(|id| self.changes.charsets.of_collation(id).ok());
-        let tokens = tokenize(
-            charset.unwrap_or(Charset::Utf8).decode(&query.text, &mut String::new()),
-            query.sql_mode,
-        );
+        let charset =
+            self.changes.charsets.of_collation(query.collation.unwrap_or(UTF8MB4.into()))?;
+        let tokens = tokenize(charset.decode(&query.text, &mut String::new()), query.sql_mode);
         match statement::parse(&tokens, &String::from_utf8_lossy(query.database)) {
             Statement::Begin => self.transaction()?.opening.begins = true,
             Statement::Commit => self.commit(capture)?,
