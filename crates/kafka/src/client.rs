@@ -20,13 +20,15 @@ const FIXED: [(&str, &str); 6] = [
     ("allow.auto.create.topics", "false"),
 ];
 
-const DEFAULTS: [(&str, &str); 6] = [
+const DEFAULTS: [(&str, &str); 7] = [
     ("client.id", "lakefeed"),
     ("check.crcs", "true"),
     ("socket.keepalive.enable", "true"),
     ("reconnect.backoff.max.ms", "2000"),
     // The library's own pause of a second after a full queue would idle a drain.
     ("fetch.queue.backoff.ms", "5"),
+    // The queue is emptied at once, so twice this is held.
+    ("queued.max.messages.kbytes", "16384"),
     // A fetch that waits on idle partitions delays those assigned after it.
     ("fetch.wait.max.ms", "100"),
 ];

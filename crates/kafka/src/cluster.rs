@@ -31,7 +31,7 @@ pub(crate) struct Cluster {
     topic: String,
 }
 
-pub(crate) fn partition_list(
+fn partition_list(
     topic: &str,
     offsets: impl IntoIterator<Item = (i32, Offset)>,
 ) -> Result<TopicPartitionList> {
@@ -47,7 +47,7 @@ pub(crate) fn offset_list(topic: &str, offsets: &Offsets) -> Result<TopicPartiti
 }
 
 /// The partitions that have a definite offset.
-pub(crate) fn offsets_in(list: &TopicPartitionList) -> Offsets {
+fn offsets_in(list: &TopicPartitionList) -> Offsets {
     let definite = list.elements().into_iter().filter_map(|entry| match entry.offset() {
         Offset::Offset(offset) => Some((entry.partition(), offset)),
         _ => None,

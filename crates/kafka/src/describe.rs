@@ -18,7 +18,7 @@ pub(crate) struct Description {
 }
 
 /// Frees a C object when dropped.
-struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+pub(crate) struct Owned<T>(pub *mut T, pub unsafe extern "C" fn(*mut T));
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {

@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod decode;
 mod describe;
+mod fetch;
 mod position;
 mod reader;
 mod session;

@@ -1,28 +1,26 @@
 //! The thread that polls messages into batches.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender, TryRecvError};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use lakefeed_formats::Message;
-use rdkafka::Message as _;
-use rdkafka::consumer::Consumer as _;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::BorrowedMessage;
+use rdkafka::error::RDKafkaErrorCode;
 
-use crate::client::{Connector, Consumer};
-use crate::cluster::{Offsets, offset_list, offsets_in, refresh_partitions};
+use crate::client::Connector;
+use crate::cluster::Offsets;
+use crate::fetch::{Fetched, Fetcher};
 
-/// A batch ends when nothing has come for so long.
+/// A batch ends when nothing has come for so long, or at this age.
 const LULL: Duration = Duration::from_millis(2);
 const LONGEST_BATCH: Duration = Duration::from_millis(50);
+/// So much at once is a backlog, whose batches are worth filling between fetches.
+const BULK_BYTES: usize = 1 << 20;
+const BULK_LULL: Duration = Duration::from_millis(40);
+const LONGEST_BULK_BATCH: Duration = Duration::from_millis(250);
 const IDLE_POLL: Duration = Duration::from_millis(100);
-/// The clock is read once in so many messages.
-const CLOCK_INTERVAL: usize = 16;
 
 /// Messages copied end to end. Its buffers are used again.
 #[derive(Default)]
@@ -31,9 +29,8 @@ pub(crate) struct Batch {
     entries: Vec<Entry>,
     /// How far it brings the partitions that it touches.
     pub offsets: Offsets,
-    /// The partitions that had nothing more to give.
-    pub drained: BTreeSet<i32>,
-    /// The time of one of its last messages.
+    started: Option<Instant>,
+    /// The time of its last message.
     pub timestamp_millis: Option<i64>,
 }
 
@@ -57,22 +54,20 @@ impl Batch {
         (self.entries[message].partition, self.entries[message].offset)
     }
 
-    fn push(&mut self, message: &BorrowedMessage) {
+    fn push(&mut self, message: &Fetched) {
         let mut keep = |part: &[u8]| {
             let start = self.bytes.len() as u32;
             self.bytes.extend_from_slice(part);
             start..self.bytes.len() as u32
         };
-        let (key, value) = (message.key().map(&mut keep), message.payload().map(keep));
-        if self.entries.len().is_multiple_of(CLOCK_INTERVAL) {
-            self.timestamp_millis = message.timestamp().to_millis();
-        }
+        let (key, value) = (message.key().map(&mut keep), message.value().map(keep));
         self.entries.push(Entry {
             partition: message.partition(),
             offset: message.offset(),
             key,
             value,
         });
+        self.timestamp_millis = message.timestamp_millis();
     }
 
     fn size(&self) -> usize {
@@ -83,24 +78,27 @@ impl Batch {
         self.bytes.clear();
         self.entries.clear();
         self.offsets.clear();
-        self.drained.clear();
+        (self.started, self.timestamp_millis) = (None, None);
     }
 }
 
 /// Dropping it ends the thread.
 pub(crate) struct Reader {
-    consumer: Option<Arc<Consumer>>,
-    topic: String,
+    /// Weak, so that the wait for the consumer to close falls to the other thread.
+    fetcher: Weak<Fetcher>,
     batches: Receiver<Result<Batch>>,
     spent: Sender<Batch>,
-    stop: Arc<AtomicBool>,
 }
 
 struct Poller {
-    consumer: Arc<Consumer>,
     limits: Option<Offsets>,
     batch_bytes: usize,
-    stop: Arc<AtomicBool>,
+    batches: SyncSender<Result<Batch>>,
+    spares: Receiver<Batch>,
+    batch: Batch,
+    /// The last batch was large, so the brokers probably have more.
+    is_behind: bool,
+    is_over: bool,
 }
 
 impl Reader {
@@ -111,22 +109,25 @@ impl Reader {
         limits: Option<Offsets>,
         batch_bytes: usize,
     ) -> Result<Self> {
-        let (consumer, stop) = (Arc::new(connector.consumer()?), Arc::<AtomicBool>::default());
+        let fetcher = Arc::new(Fetcher::new(connector.consumer()?, topic));
         let (sender, batches) = mpsc::sync_channel(1);
         let (spent, spares) = mpsc::channel();
-        let poller = Poller { consumer: consumer.clone(), limits, batch_bytes, stop: stop.clone() };
+        let reader = Self { fetcher: Arc::downgrade(&fetcher), batches, spent };
+        let (batch, is_behind, is_over) = Default::default();
+        let poller =
+            Poller { limits, batch_bytes, batches: sender, spares, batch, is_behind, is_over };
         std::thread::Builder::new()
             .name("kafka-poll".into())
-            .spawn(move || poller.run(&sender, &spares))?;
-        Ok(Self { consumer: Some(consumer), topic: topic.into(), batches, spent, stop })
+            .spawn(move || poller.run(&fetcher))?;
+        Ok(reader)
     }
 
     pub fn assign(&self, offsets: &Offsets) -> Result<()> {
-        if let Some(consumer) = self.consumer.as_ref().filter(|_| !offsets.is_empty()) {
-            refresh_partitions(consumer, &self.topic)?;
-            consumer.incremental_assign(&offset_list(&self.topic, offsets)?)?;
+        // If the thread has ended, the next batch is its error.
+        match self.fetcher.upgrade() {
+            Some(fetcher) if !offsets.is_empty() => fetcher.assign(offsets),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub fn next(&self, timeout: Duration) -> Result<Option<Batch>> {
@@ -142,23 +143,27 @@ impl Reader {
     }
 }
 
-impl Drop for Reader {
-    fn drop(&mut self) {
-        // In this order, so that the wait for the consumer to close falls to the other thread.
-        self.consumer = None;
-        self.stop.store(true, Ordering::Release);
-    }
-}
-
 impl Poller {
-    fn run(self, batches: &SyncSender<Result<Batch>>, spares: &Receiver<Batch>) {
-        while !self.stop.load(Ordering::Acquire) {
-            let mut batch = spares.try_recv().unwrap_or_default();
-            batch.clear();
-            let filled = self.fill(&mut batch).map(|()| batch);
-            let has_failed = filled.is_err();
-            if batches.send(filled).is_err() || has_failed {
-                return;
+    fn run(mut self, fetcher: &Fetcher) {
+        while !self.is_over {
+            let is_bulk = self.is_behind || self.batch.size() >= BULK_BYTES;
+            let patience = match self.batch.started {
+                None => IDLE_POLL,
+                Some(_) if is_bulk => BULK_LULL,
+                Some(_) => LULL,
+            };
+            let has_fetched = fetcher.drain(patience, |fetched| self.take(&fetched));
+            let longest = if is_bulk { LONGEST_BULK_BATCH } else { LONGEST_BATCH };
+            match self.batch.started {
+                Some(started) if !has_fetched || started.elapsed() > longest => self.send(),
+                Some(_) => {}
+                None => self.rest(),
+            }
+            // Logs and errors that belong to no partition arrive here.
+            if let Some(Err(error)) = fetcher.consumer.poll(Duration::ZERO)
+                && let Some(code) = error.rdkafka_error_code()
+            {
+                self.fail(code, &error.to_string());
             }
         }
     }
@@ -167,55 +172,61 @@ impl Poller {
         self.limits.as_ref().map_or(i64::MAX, |limits| limits.get(&partition).copied().unwrap_or(0))
     }
 
-    fn fill(&self, batch: &mut Batch) -> Result<()> {
-        let mut started = None;
-        for polls in 1usize.. {
-            match self.consumer.poll(if started.is_some() { LULL } else { IDLE_POLL }) {
-                Some(Ok(message)) if message.offset() < self.limit(message.partition()) => {
-                    batch.push(&message);
-                }
-                Some(Ok(beyond)) => _ = batch.drained.insert(beyond.partition()),
-                Some(Err(KafkaError::PartitionEOF(partition))) => {
-                    batch.drained.insert(partition);
-                }
-                Some(Err(error)) if is_passing(&error) => tracing::debug!("{error}"),
-                Some(Err(error)) => return Err(anyhow!(error).context("cannot read the topic")),
-                None if started.is_some() || self.stop.load(Ordering::Acquire) => break,
-                None => continue,
+    fn take(&mut self, fetched: &Fetched) {
+        if self.is_over {
+            return;
+        }
+        let (partition, offset) = (fetched.partition(), fetched.offset());
+        self.batch.started.get_or_insert_with(Instant::now);
+        match fetched.error() {
+            None if offset < self.limit(partition) => self.batch.push(fetched),
+            // This also passes transaction markers and aborted messages.
+            None | Some(RDKafkaErrorCode::PartitionEOF) => {
+                self.batch.offsets.insert(partition, offset.min(self.limit(partition)));
             }
-            let started = started.get_or_insert_with(Instant::now);
-            let is_old = polls.is_multiple_of(CLOCK_INTERVAL) && started.elapsed() > LONGEST_BATCH;
-            if is_old || batch.size() >= self.batch_bytes {
-                break;
+            Some(code) => {
+                self.fail(code, &String::from_utf8_lossy(fetched.value().unwrap_or_default()))
             }
         }
-        // The consumer's position also passes transaction markers and aborted messages.
-        if !batch.drained.is_empty() {
-            let positions = offsets_in(&self.consumer.position()?).into_iter();
-            batch.offsets =
-                positions.map(|(each, next)| (each, next.min(self.limit(each)))).collect();
+        if self.batch.size() >= self.batch_bytes {
+            self.send();
         }
+    }
+
+    fn send(&mut self) {
+        let mut batch = std::mem::take(&mut self.batch);
         for run in batch.entries.chunk_by(|a, b| a.partition == b.partition) {
             let Entry { partition, offset, .. } = run[run.len() - 1];
             let next = batch.offsets.entry(partition).or_default();
             *next = (offset + 1).max(*next);
         }
-        Ok(())
+        self.is_behind = batch.size() >= self.batch_bytes;
+        self.is_over = self.is_over || self.batches.send(Ok(batch)).is_err();
+        self.batch = self.spares.try_recv().unwrap_or_default();
+        self.batch.clear();
     }
-}
 
-/// After these the library reconnects and goes on where it was. After others, such as a batch
-/// that does not decompress, it may go on past the messages, so reading starts afresh.
-fn is_passing(error: &KafkaError) -> bool {
-    use RDKafkaErrorCode::*;
-    matches!(
-        error,
-        KafkaError::MessageConsumption(
+    /// Frees the spare buffers, and learns whether the reader is gone.
+    fn rest(&mut self) {
+        self.is_behind = false;
+        self.is_over |= matches!(self.spares.try_recv(), Err(TryRecvError::Disconnected));
+    }
+
+    /// After some errors the library reconnects and goes on where it was. After others, such as a
+    /// batch that does not decompress, it may go on past the messages, so reading starts afresh.
+    fn fail(&mut self, code: RDKafkaErrorCode, detail: &str) {
+        use RDKafkaErrorCode::*;
+        if matches!(
+            code,
             BrokerTransportFailure
                 | AllBrokersDown
                 | Resolve
                 | OperationTimedOut
                 | GroupAuthorizationFailed
-        )
-    )
+        ) {
+            return tracing::debug!("{detail}");
+        }
+        self.is_over = true;
+        self.batches.send(Err(anyhow!("cannot read the topic: {detail}"))).ok();
+    }
 }

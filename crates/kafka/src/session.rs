@@ -20,7 +20,7 @@ use crate::source::Definition;
 const POSITION_STATE: &str = "position";
 /// How often the ends of the partitions are read, and an idle topic is looked at.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-const MOST_BATCH_BYTES: usize = 8 << 20;
+const MOST_BATCH_BYTES: usize = 16 << 20;
 
 pub(crate) enum Event {
     /// With the offsets that hold once it commits.
@@ -152,7 +152,7 @@ impl<'a> Session<'a> {
             if let Some(batch) = batch {
                 self.take(&batch, pass)?;
                 let offsets = &self.position.offsets;
-                behind.retain(|each| !batch.drained.contains(each) && offsets[each] < ends[each]);
+                behind.retain(|each| offsets[each] < ends[each]);
                 reader.give_back(batch);
             }
             let known = self.position.offsets.len() as i32;
@@ -190,7 +190,7 @@ impl<'a> Session<'a> {
         if ranges.is_empty() {
             return Ok(());
         }
-        self.latest_timestamp_millis = batch.timestamp_millis;
+        self.latest_timestamp_millis = batch.timestamp_millis.or(self.latest_timestamp_millis);
         let mut delivery = self.decoder.decode(&batch.messages(), |message| {
             let (partition, offset) = batch.place(message);
             format!("{topic}[{partition}]@{offset}")

@@ -92,9 +92,9 @@ impl Schemas {
         let mut routes = Vec::with_capacity(messages.len());
         for message in messages {
             if let (Some(value), Some((header, layout))) = (message.value, last)
-                && let Some(body) = value.strip_prefix(header)
+                && (header.is_empty() || value.starts_with(header))
             {
-                routes.push(Route::Read { layout, body });
+                routes.push(Route::Read { layout, body: &value[header.len()..] });
                 continue;
             }
             let route = match (message.value, self.text_key) {
