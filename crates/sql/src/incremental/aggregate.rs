@@ -7,16 +7,17 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
-use arrow::compute::interleave;
-use arrow::datatypes::{DataType, Int64Type};
-use itertools::Itertools;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{filter, interleave, is_not_null, take};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, UInt32Type};
+use itertools::{Either, Itertools};
 use lakefeed_lake::Draft;
 use parking_lot::Mutex;
 
 use super::folds::{Fold, Function};
-use super::keys::{Equal, Groups, KeySet, pick, select};
+use super::keys::{Equal, Groups, KeySet, pick};
 use super::node::{Life, Node, Seek, Want};
+use super::parallel;
 use super::source::Tick;
 use super::store::{MISSING_ROW, as_stored};
 use crate::types::{assemble, convert};
@@ -45,7 +46,6 @@ pub(super) struct Aggregation {
 
 /// By how many rows each key has grown.
 struct Counts {
-    columns: Vec<usize>,
     keys: KeySet,
     rows: Vec<i64>,
 }
@@ -54,7 +54,7 @@ struct Counts {
 struct Pending {
     groups: Counts,
     folds: Vec<Fold>,
-    /// One for each of [`Aggregation::distinct_arguments`].
+    /// One for each of [`Aggregation::distinct_arguments`], by group number and value.
     values: Vec<Counts>,
 }
 
@@ -70,8 +70,8 @@ struct Touched {
 }
 
 impl Counts {
-    fn new(input: &Node, columns: Vec<usize>) -> Result<Self> {
-        Ok(Self { keys: KeySet::new(input.schema.project(&columns)?)?, columns, rows: Vec::new() })
+    fn new(keys: Schema) -> Result<Self> {
+        Ok(Self { keys: KeySet::new(keys)?, rows: Vec::new() })
     }
 
     /// Returns each row's key number, and how many keys there are.
@@ -82,16 +82,31 @@ impl Counts {
         Ok((numbers, count))
     }
 
-    fn add_rows(&mut self, rows: &RecordBatch, sign: i64) -> Result<(&[usize], usize)> {
-        self.add(&select(rows.columns(), &self.columns), rows.num_rows(), sign)
-    }
-
     fn size_bytes(&self) -> usize {
         self.keys.size_bytes() + size_of_val(self.rows.as_slice())
     }
 
-    fn meet(self, table: &Draft) -> Result<Touched> {
-        let (keys, mut rows) = (self.keys.into_keys()?, self.rows);
+    /// The group number, value and growth of each value whose count has changed.
+    fn changed_values(self) -> Result<(Vec<u32>, ArrayRef, Vec<i64>)> {
+        let changed: Vec<_> =
+            (0..).zip(&self.rows).filter(|(_, n)| **n != 0).map(|(at, _)| at).collect();
+        let keys = pick(&self.keys.into_keys()?, &changed)?;
+        let groups = keys[0].as_primitive::<UInt32Type>().values().to_vec();
+        Ok((groups, keys[1].clone(), self.rows.into_iter().filter(|rows| *rows != 0).collect()))
+    }
+}
+
+/// The distinct values that have come (`sign` 1) or gone (`sign` -1), with their group numbers.
+struct Crossing {
+    argument: usize,
+    values: ArrayRef,
+    groups: Vec<usize>,
+    sign: i64,
+}
+
+impl Touched {
+    /// `rows` says by how many rows each key has grown.
+    fn new(keys: Vec<ArrayRef>, mut rows: Vec<i64>, table: &Draft) -> Result<Self> {
         let key_columns = Vec::from_iter(0..keys.len());
         let found = match keys.is_empty() {
             true => vec![table.ids().iter().next()],
@@ -103,11 +118,9 @@ impl Counts {
         let old_rows = stored[stored.len() - 1].as_primitive::<Int64Type>().values();
         stored_keys.iter().zip(old_rows).for_each(|(key, old)| rows[*key as usize] += old);
         ensure!(rows.iter().all(|rows| *rows >= 0), MISSING_ROW);
-        Ok(Touched { keys, rows, stored_keys, ids, stored })
+        Ok(Self { keys, rows, stored_keys, ids, stored })
     }
-}
 
-impl Touched {
     /// Without GROUP BY there is one row even for no input.
     fn exists(&self, key: usize) -> bool {
         self.rows[key] > 0 || self.keys.is_empty()
@@ -150,13 +163,15 @@ impl Aggregation {
     }
 
     fn pending(&self) -> Result<Pending> {
-        let counts = |extra: Option<usize>| {
-            Counts::new(&self.input, (0..self.key_count).chain(extra).collect())
+        let schema = &self.input.schema;
+        let values = |argument: usize| {
+            let group = Field::new("group", DataType::UInt32, false);
+            Counts::new(Schema::new(vec![group, schema.field(argument).clone()]))
         };
         Ok(Pending {
-            groups: counts(None)?,
+            groups: Counts::new(schema.project(&Vec::from_iter(0..self.key_count))?)?,
             folds: self.calls.iter().map(|call| call.function.start()).try_collect()?,
-            values: self.distinct_arguments().into_iter().map(Some).map(counts).try_collect()?,
+            values: self.distinct_arguments().into_iter().map(values).try_collect()?,
         })
     }
 
@@ -186,40 +201,78 @@ impl Aggregation {
     }
 
     fn add(&self, pending: &mut Pending, rows: &RecordBatch, sign: i64) -> Result<()> {
-        let (groups, count) = pending.groups.add_rows(rows, sign)?;
+        let (groups, count) =
+            pending.groups.add(&rows.columns()[..self.key_count], rows.num_rows(), sign)?;
         for (call, fold) in self.calls.iter().zip(&mut pending.folds) {
             if !call.distinct {
                 fold.add(rows.column(call.argument), groups, count, sign)?;
             }
         }
-        pending.values.iter_mut().try_for_each(|values| values.add_rows(rows, sign).map(drop))
+        for (values, argument) in pending.values.iter_mut().zip(self.distinct_arguments()) {
+            let numbers = UInt32Array::from_iter_values(groups.iter().map(|group| *group as u32));
+            let present = is_not_null(rows.column(argument))?;
+            let keys = [filter(&numbers, &present)?, filter(rows.column(argument), &present)?];
+            if !keys[0].is_empty() {
+                values.add(&keys, keys[0].len(), sign)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Updates the counts of one argument's distinct values.
+    fn merge_values(
+        argument: usize,
+        counts: Counts,
+        group_keys: &[ArrayRef],
+        table: &mut Draft,
+    ) -> Result<Vec<Crossing>> {
+        if counts.rows.iter().all(|rows| *rows == 0) {
+            return Ok(Vec::new());
+        }
+        let (groups, values, rows) = counts.changed_values()?;
+        let touched =
+            Touched::new([pick(group_keys, &groups)?, vec![values.clone()]].concat(), rows, table)?;
+        touched.write(Vec::new(), table)?;
+        let crossing = |(crossed, sign): (Vec<u32>, i64)| {
+            let groups = crossed.iter().map(|at| groups[*at as usize] as usize).collect();
+            Ok(Crossing {
+                argument,
+                values: take(&values, &UInt32Array::from(crossed), None)?,
+                groups,
+                sign,
+            })
+        };
+        touched.crossings().into_iter().map(crossing).collect()
     }
 
     fn merge(&self, pending: Pending, tick: &Tick, tables: &mut [Draft]) -> Result<()> {
-        let Pending { mut groups, mut folds, values } = pending;
+        let Pending { groups, mut folds, values } = pending;
         if groups.rows.is_empty() {
             return Ok(());
         }
-        let value_tables = self.distinct_arguments().into_iter().zip(&mut tables[1..]);
-        for (values, (argument, table)) in values.into_iter().zip(value_tables) {
-            if values.rows.is_empty() {
-                continue;
+        let (keys, count) = (groups.keys.into_keys()?, groups.rows.len());
+        let threads =
+            parallel::threads_for(tick.session, values.iter().map(|v| v.rows.len()).sum());
+        // Each table is met on a thread of its own. That of the groups has no distinct values.
+        let values = self.distinct_arguments().into_iter().zip(values).map(Some);
+        let jobs = [None].into_iter().chain(values).zip(tables.iter_mut()).collect();
+        let met = parallel::map(threads, jobs, |(values, table)| match values {
+            None => Touched::new(keys.clone(), groups.rows.clone(), table).map(Either::Left),
+            Some((argument, counts)) => {
+                Self::merge_values(argument, counts, &keys, table).map(Either::Right)
             }
-            let touched = values.meet(table)?;
-            touched.write(Vec::new(), table)?;
-            for (crossed, sign) in touched.crossings() {
-                let crossed = pick(&touched.keys, &crossed)?;
-                let (keys, value) = (&crossed[..self.key_count], &crossed[self.key_count]);
-                let (numbers, count) = groups.add(keys, value.len(), 0)?;
-                for (call, fold) in self.calls.iter().zip(&mut folds) {
-                    if call.distinct && call.argument == argument {
-                        fold.add(value, numbers, count, sign)?;
-                    }
+        })?;
+        let (mut touched, crossings): (Vec<_>, Vec<_>) =
+            met.into_iter().partition_map(|either| either);
+        let touched = touched.remove(0);
+        for crossing in crossings.iter().flatten() {
+            for (call, fold) in self.calls.iter().zip(&mut folds) {
+                if call.distinct && call.argument == crossing.argument {
+                    fold.add(&crossing.values, &crossing.groups, count, crossing.sign)?;
                 }
             }
         }
 
-        let touched = groups.meet(&tables[0])?;
         let mut stale = vec![false; touched.rows.len()];
         let mut stored = touched.stored.iter();
         let mut merged = Vec::new();

@@ -18,11 +18,13 @@ mod lookup;
 mod lower;
 mod node;
 mod outlast;
+mod parallel;
 mod recompute;
 mod source;
 mod store;
 mod top;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
@@ -30,7 +32,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
-use lakefeed_lake::{Draft, Table};
+use lakefeed_lake::{Changes, Draft, Table};
 
 use self::aggregate::Aggregation;
 use self::lookup::LookupJoin;
@@ -54,6 +56,9 @@ pub(crate) fn slices(rows: usize, most: usize) -> impl Iterator<Item = (usize, u
 fn size_bytes(rows: &RecordBatch) -> usize {
     rows.columns().iter().map(|c| c.to_data().get_slice_memory_size().unwrap_or_default()).sum()
 }
+
+/// Each input as it was, and what has changed in it since.
+pub(crate) type Past<'a> = HashMap<&'a str, (Table, Changes)>;
 
 enum Rule {
     Store(Node),
@@ -143,7 +148,7 @@ impl Program {
     pub(crate) fn refresh(
         &self,
         session: &Session,
-        before: Option<&Catalog>,
+        before: Option<&Past>,
         after: &Catalog,
         table: &mut Draft,
         state: &mut [Draft],
@@ -155,16 +160,21 @@ impl Program {
         let state_before: Vec<Table> = state.iter().map(|draft| draft.table().clone()).collect();
         let start = |input: Option<&Node>, state: &[Draft]| {
             let sources = input.map(Node::sources).unwrap_or_default();
-            let tick = Tick::new(session, &sources, |origin| match origin {
-                Origin::State(n) if full => {
-                    Ok([state[*n].table().clone(), state[*n].table().clone()])
-                }
-                Origin::State(n) => Ok([state_before[*n].clone(), state[*n].table().clone()]),
-                Origin::Input(name) => {
-                    let both = before.unwrap_or(after).table(name).zip(after.table(name));
-                    let (old, new) = both.with_context(|| format!("there is no table {name}"))?;
-                    Ok([old.clone(), new.clone()])
-                }
+            let tick = Tick::new(session, &sources, |origin| {
+                let new = match origin {
+                    Origin::State(n) => state[*n].table(),
+                    Origin::Input(name) => {
+                        after.table(name).with_context(|| format!("there is no table {name}"))?
+                    }
+                };
+                let (old, changes) = match (before, origin) {
+                    (None, _) => (new.clone(), Changes::default()),
+                    (Some(_), Origin::State(n)) => {
+                        (state_before[*n].clone(), new.changes_since(&state_before[*n]))
+                    }
+                    (Some(before), Origin::Input(name)) => before[name.as_str()].clone(),
+                };
+                Ok(([old, new.clone()], changes))
             })?;
             let has_work = full || input.is_some_and(|input| input.changed_rows(&tick) > 0);
             anyhow::Ok(has_work.then_some(tick))

@@ -1,26 +1,24 @@
 //! The leaves of a model: stored tables, as they were before a tick and are after it.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, anyhow};
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use anyhow::{Context, Result};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, concat_batches, filter_record_batch};
 use arrow::datatypes::{SchemaRef, UInt64Type};
 use itertools::Itertools;
-use lakefeed_lake::{IdSet, ROW_ID, Table};
-use parking_lot::Mutex;
+use lakefeed_lake::{Changes, IdSet, ROW_ID, Table};
 
 use super::keys::cancel;
 use super::node::{Life, Seek, Sink, Want};
-use super::{CHUNK_ROWS, slices};
+use super::{CHUNK_ROWS, parallel, slices};
 use crate::Session;
 use crate::types::{conform, convert};
 
 /// Changes up to this many rows are read into memory to cancel those that the model cannot see.
 const MOST_ROWS_TO_CANCEL: u64 = 512 << 10;
-/// From this many rows on, a read is spread over all cores.
-const PARALLEL_ROWS: u64 = 3 * CHUNK_ROWS as u64;
+/// From this many rows on, files are decoded afresh instead of read through the row cache.
+const SCAN_ROWS: u64 = 96 << 10;
 
 #[derive(Clone)]
 pub(super) enum Origin {
@@ -75,14 +73,27 @@ pub(super) struct Tick<'a> {
 }
 
 impl<'a> Tick<'a> {
-    /// `tables` gives a source's table before and after.
+    /// `tables` gives a source's table before and after, and the changes between them.
     pub(super) fn new(
         session: &'a Session,
         sources: &[&Source],
-        tables: impl Fn(&Origin) -> Result<[Table; 2]>,
+        tables: impl Fn(&Origin) -> Result<([Table; 2], Changes)>,
     ) -> Result<Self> {
         let delta = |source: &&Source| Ok((source.id, source.delta(tables(&source.origin)?)?));
         Ok(Self { session, deltas: sources.iter().map(delta).collect::<Result<_>>()? })
+    }
+}
+
+impl Difference {
+    /// Keeps some of its rows, which end in their ids.
+    fn keep(&mut self, rows: &RecordBatch, kept: &BooleanArray) -> Result<()> {
+        let rows = filter_record_batch(rows, kept)?;
+        if rows.num_rows() < kept.len() {
+            let ids = rows.column(rows.num_columns() - 1).as_primitive::<UInt64Type>();
+            self.ids = ids.values().iter().copied().collect();
+        }
+        self.rows = Some(rows);
+        Ok(())
     }
 }
 
@@ -96,8 +107,7 @@ impl View {
 }
 
 impl Source {
-    fn delta(&self, [before, after]: [Table; 2]) -> Result<Delta> {
-        let changes = after.changes_since(&before);
+    fn delta(&self, ([before, after], changes): ([Table; 2], Changes)) -> Result<Delta> {
         let view = |table: Table| -> Result<View> {
             let position = |name: &String| {
                 let found = table.schema().index_of(name).ok();
@@ -121,13 +131,8 @@ impl Source {
                 (&removed.columns()[..width], removed.num_rows()),
                 (&added.columns()[..width], added.num_rows()),
             )?;
-            let left = |rows: &RecordBatch, left| -> Result<Difference> {
-                let rows = filter_record_batch(rows, left)?;
-                let ids = rows.column(width).as_primitive::<UInt64Type>().values();
-                Ok(Difference { ids: ids.iter().copied().collect(), rows: Some(rows) })
-            };
-            (delta.added, delta.removed) =
-                (left(&added, &added_left)?, left(&removed, &removed_left)?);
+            delta.added.keep(&added, &added_left)?;
+            delta.removed.keep(&removed, &removed_left)?;
         }
         Ok(delta)
     }
@@ -166,25 +171,31 @@ impl Source {
         sink: Sink,
     ) -> Result<()> {
         let Delta { before, after, added, removed } = &tick.deltas[&self.id];
-        let kept = || after.table.ids().minus(&added.ids);
+        let none = IdSet::default();
+        // Each set of rows is some ids, less some others.
+        let (old, new) = (before.table.ids(), after.table.ids());
+        let kept = (new, &added.ids, Life::KEPT);
         let reads = match want {
-            Want::Before => vec![(before, vec![(before.table.ids().clone(), Life::REMOVED)])],
-            Want::After => vec![(after, vec![(after.table.ids().clone(), Life::ADDED)])],
-            Want::Kept => vec![(after, vec![(kept(), Life::KEPT)])],
+            Want::Before => vec![(before, vec![(old, &none, Life::REMOVED)])],
+            Want::After => vec![(after, vec![(new, &none, Life::ADDED)])],
+            Want::Kept => vec![(after, vec![kept])],
             Want::Either => vec![
-                (after, vec![(kept(), Life::KEPT), (added.ids.clone(), Life::ADDED)]),
-                (before, vec![(removed.ids.clone(), Life::REMOVED)]),
+                (after, vec![kept, (&added.ids, &none, Life::ADDED)]),
+                (before, vec![(&removed.ids, &none, Life::REMOVED)]),
             ],
         };
         for (view, mut sets) in reads {
-            sets.retain(|(ids, _)| !ids.is_empty());
+            sets.retain(|(ids, less, _)| ids.len() > less.len());
             let Some(seek) = seek.filter(|_| !sets.is_empty()) else {
-                sets.iter().try_for_each(|(ids, life)| self.scan(tick, view, ids, *life, sink))?;
+                for (ids, less, life) in sets {
+                    self.scan(tick, view, &ids.minus(less), life, sink)?;
+                }
                 continue;
             };
             let found = self.find(view, seek)?;
-            for (ids, life) in sets {
-                let found: Vec<_> = found.iter().copied().filter(|id| ids.contains(*id)).collect();
+            for (ids, less, life) in sets {
+                let is_in_set = |id: &u64| ids.contains(*id) && !less.contains(*id);
+                let found: Vec<_> = found.iter().copied().filter(is_in_set).collect();
                 for chunk in found.chunks(CHUNK_ROWS) {
                     sink(conform(&self.schema, &view.table.take(chunk, &view.columns)?)?, life)?;
                 }
@@ -219,62 +230,41 @@ impl Source {
     }
 
     fn scan(&self, tick: &Tick, view: &View, ids: &IdSet, life: Life, sink: Sink) -> Result<()> {
-        let send = |batch: Result<RecordBatch>| self.send_all(tick, &[batch?], life, sink);
         if ids.is_empty() {
             return Ok(());
         }
         // Reading by id would copy a whole small table into the row cache.
-        if ids.len() < PARALLEL_ROWS.min(view.table.rows() / 4) {
-            return view.table.read(ids, &view.columns).try_for_each(send);
+        if ids.len() < SCAN_ROWS.min(view.table.rows() / 4) {
+            let batches: Vec<_> = view.table.read(ids, &view.columns).try_collect()?;
+            return self.send_all(tick, &batches, life, sink);
         }
         let parts = view.table.only(ids).parts();
-        let threads = if ids.len() < PARALLEL_ROWS { 1 } else { tick.session.cores() };
+        let threads = parallel::threads_for(tick.session, ids.len() as usize);
         if parts.len() >= 4 * threads {
-            return in_parallel(threads, &parts, |part| {
-                part.read(&view.columns)?
-                    .try_for_each(|batch| self.send_chunks(&batch?, life, sink))
-            });
+            let send = |batch: Result<RecordBatch>| {
+                chunks(&batch?, CHUNK_ROWS)
+                    .try_for_each(|chunk| sink(conform(&self.schema, &chunk)?, life))
+            };
+            return parallel::map(threads, parts, |part| {
+                part.read(&view.columns)?.try_for_each(send)
+            })
+            .map(drop);
         }
         // Too few parts to keep the threads busy, so they share the rows instead.
-        let batches = Mutex::new(Vec::new());
-        in_parallel(threads, &parts, |part| {
-            part.read(&view.columns)?.try_for_each(|batch| batch.map(|b| batches.lock().push(b)))
-        })?;
-        self.send_all(tick, &batches.into_inner(), life, sink)
+        let batches: Vec<Vec<_>> =
+            parallel::map(threads, parts, |part| part.read(&view.columns)?.collect())?;
+        self.send_all(tick, &batches.concat(), life, sink)
     }
 
     fn send_all(&self, tick: &Tick, batches: &[RecordBatch], life: Life, sink: Sink) -> Result<()> {
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
-        let threads = if (rows as u64) < PARALLEL_ROWS { 1 } else { tick.session.cores() };
-        let chunks: Vec<_> = batches.iter().flat_map(chunks).collect();
-        in_parallel(threads, &chunks, |chunk| self.send_chunks(chunk, life, sink))
-    }
-
-    fn send_chunks(&self, batch: &RecordBatch, life: Life, sink: Sink) -> Result<()> {
-        chunks(batch).try_for_each(|chunk| sink(conform(&self.schema, &chunk)?, life))
+        let threads = parallel::threads_for(tick.session, rows);
+        let most = rows.div_ceil(threads).clamp(1, CHUNK_ROWS);
+        let chunks = batches.iter().flat_map(|batch| chunks(batch, most)).collect();
+        parallel::map(threads, chunks, |chunk| sink(conform(&self.schema, &chunk)?, life)).map(drop)
     }
 }
 
-fn chunks(batch: &RecordBatch) -> impl Iterator<Item = RecordBatch> {
-    slices(batch.num_rows(), CHUNK_ROWS).map(|(start, rows)| batch.slice(start, rows))
-}
-
-/// Plain threads, because sinks hold locks while the lake works on the rayon pool.
-fn in_parallel<T: Sync>(
-    threads: usize,
-    items: &[T],
-    work: impl Fn(&T) -> Result<()> + Sync,
-) -> Result<()> {
-    let next = AtomicUsize::new(0);
-    let worker = || {
-        let outcome = std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed)))
-            .try_for_each(&work);
-        outcome.inspect_err(|_| next.store(items.len(), Ordering::Relaxed))
-    };
-    std::thread::scope(|scope| {
-        let helpers: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(worker)).collect();
-        helpers.into_iter().fold(worker(), |outcome, helper| {
-            outcome.and(helper.join().unwrap_or_else(|_| Err(anyhow!("a model's thread panicked"))))
-        })
-    })
+fn chunks(batch: &RecordBatch, most: usize) -> impl Iterator<Item = RecordBatch> {
+    slices(batch.num_rows(), most).map(|(start, rows)| batch.slice(start, rows))
 }

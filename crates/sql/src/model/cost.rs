@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::incremental::Past;
+
 /// Fewer changes than this are always applied: timings that small are mostly overhead.
 const FEW_ROWS: u64 = 20_000;
 /// Until measured, a change is taken to cost this many times a row of a full run.
@@ -15,6 +17,18 @@ pub(super) struct Work {
     pub rows: u64,
     pub added: u64,
     pub removed: u64,
+}
+
+impl Work {
+    pub(super) fn of(past: &Past) -> Self {
+        let mut work = Self { rows: 0, added: 0, removed: 0 };
+        for (table, changes) in past.values() {
+            work.added += changes.added.len();
+            work.removed += changes.removed.len();
+            work.rows += table.rows() + changes.added.len() - changes.removed.len();
+        }
+        work
+    }
 }
 
 #[derive(Default)]

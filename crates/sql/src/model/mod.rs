@@ -19,7 +19,7 @@ pub use self::lineage::Lineage;
 use self::plan::Planned;
 pub(crate) use self::plan::catalog_name;
 use crate::error::Failure;
-use crate::incremental::{Program, STATE_FORMAT};
+use crate::incremental::{Past, Program, STATE_FORMAT};
 use crate::rows::avoid_hash_joins;
 use crate::{Catalog, Rows, Session, SqlError, parse};
 
@@ -189,7 +189,8 @@ impl Model {
         state: &mut [Draft],
     ) -> Result<()> {
         let program = self.program.as_ref().context("the model is not incremental")?;
-        program.refresh(&self.session, Some(before), after, table, state)
+        let past = self.past(before, after).context("the columns of an input have changed")?;
+        program.refresh(&self.session, Some(&past), after, table, state)
     }
 
     /// How each step is kept up to date, or why the query runs in full.
@@ -249,7 +250,8 @@ impl Model {
         table: &mut Draft,
         state: &mut [Draft],
     ) -> Result<Refreshed> {
-        let work = before.and_then(|before| self.work(before, after));
+        let past = before.and_then(|before| self.past(before, after));
+        let work = past.as_ref().map(Work::of);
         let Some(program) = &self.program else {
             let unchanged = work.is_some_and(|work| work.added + work.removed == 0);
             let full = !unchanged || !self.is_repeatable();
@@ -264,7 +266,7 @@ impl Model {
         let started = Instant::now();
         let mut full = work.is_none_or(|work| may_choose && self.costs.lock().prefer_full(work));
         if !full {
-            match program.refresh(&self.session, before, after, table, state) {
+            match program.refresh(&self.session, past.as_ref(), after, table, state) {
                 // The expression may have failed on a row that is leaving, and was never needed.
                 Err(error)
                     if may_choose
@@ -279,16 +281,16 @@ impl Model {
         if full {
             program.refresh(&self.session, None, after, table, state)?;
         }
-        // Only a first load is left out: it has no stored rows to compare with.
+        // A first load is left out, as it has no stored rows to compare with.
         if let Some(work) = work {
             self.costs.lock().record(work, full, started.elapsed());
         }
         Ok(Refreshed { full })
     }
 
-    /// How much changed, or `None` if some input is not a later version of the same columns.
-    fn work(&self, before: &Catalog, after: &Catalog) -> Option<Work> {
-        let mut work = Work { rows: 0, added: 0, removed: 0 };
+    /// `None` if some input is not a later version of the same columns.
+    fn past(&self, before: &Catalog, after: &Catalog) -> Option<Past<'_>> {
+        let mut past = Past::new();
         for (name, columns) in &self.inputs {
             let (old, new) = (before.table(name)?, after.table(name)?);
             let identity = |table: &Table| {
@@ -301,12 +303,9 @@ impl Model {
             if identity(old) != identity(new) {
                 return None;
             }
-            let changes = new.changes_since(old);
-            work.rows += new.rows();
-            work.added += changes.added.len();
-            work.removed += changes.removed.len();
+            past.insert(name, (old.clone(), new.changes_since(old)));
         }
-        Some(work)
+        Some(past)
     }
 
     fn run_into(&self, catalog: &Catalog, now: DateTime<Utc>, table: &mut Draft) -> Result<()> {
