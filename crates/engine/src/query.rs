@@ -125,7 +125,8 @@ impl Engine {
         let time =
             ago.map(|period| self.context.now() - period.0).or_else(|| calendar.parse(when).ok());
         let time = time.with_context(|| Invalid(format!("`{when}` is neither a snapshot number, a tag, nor a time such as 2026-03-01T14:30 or \"5m ago\"")))?;
-        let number = lake.number_at(time)?.map(|number| number.min(head.number()));
+        // Times are shown in microseconds, and one that `log` shows must name its own snapshot.
+let number = lake.number_at(time + std::time::Duration::from_nanos(999))?.map(|number| number.min(head.number()));
         number.with_context(|| {
             Invalid(format!("the lake has no snapshot from {} or earlier", calendar.show(time)))
         })

@@ -13,7 +13,7 @@ use super::wave::{Entry, Finished, Stage};
 use super::{Models, Retry, RetryWhen, World};
 use crate::calendar::{Span, Time};
 use crate::columns::Columns;
-use crate::stored::{Cause, DEFINITIONS, Fault, KEYS, REFUSED, STANDINGS, State};
+use crate::stored::{Built, Cause, DEFINITIONS, Fault, KEYS, REFUSED, STANDINGS, State};
 
 pub(crate) const RUNS_TABLE: &str = "system.runs";
 
@@ -179,7 +179,7 @@ impl Models {
             }
         }
         match orders.span {
-            Some(span) if !slot.has_new_redo => slot.standing.redo.remove(span),
+            Some(span) if !slot.new_redo.overlaps(span) => slot.standing.redo.remove(span),
             None if unit.header().interval.is_none() => slot.standing.redo = Default::default(),
             _ => {}
         }
@@ -198,13 +198,10 @@ impl Models {
     }
 
     /// Marks the intervals that a run of `span` calls into question.
-    fn spread(&mut self, unit: &Unit, span: Span, changed: bool, previous: &crate::stored::Built) {
+    fn spread(&mut self, unit: &Unit, span: Span, changed: bool, previous: &Built) {
         let (calendar, header) = (self.context.calendar, unit.header());
         let mut stale = Vec::new();
-        // While catching up, the intervals just before have been run on the same data.
-        let is_first_since =
-            !previous.covered.contains(span) && previous.ran_at.is_some_and(|time| time < span.end);
-        if let Some(length) = header.interval.filter(|_| is_first_since) {
+        if let Some(length) = header.interval.filter(|_| !previous.covered.contains(span)) {
             let earlier = |start: &Time| {
                 Some(calendar.interval(length, *start - Duration::from_secs(1)).start)
             };

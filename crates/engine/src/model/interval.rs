@@ -74,9 +74,6 @@ impl Job {
             self.wait_for(span)?;
             self.replace(&mut draft, plan, span)
                 .with_context(|| format!("the interval from {}", calendar.show(span.start)))?;
-            if !self.made.built.covered.contains(span) {
-                self.made.built.ran_at = Some(self.now);
-            }
             self.made.built.covered.insert(span);
             self.made.has_worked = true;
         }

@@ -35,7 +35,7 @@ pub(crate) use self::rehearsal::Rehearsal;
 pub(crate) use self::unit::{Keys, Tables, Unit, continues, digest, same};
 pub(crate) use self::wave::Finished;
 use self::wave::Wave;
-use crate::calendar::{Span, Time};
+use crate::calendar::{Span, Spans, Time};
 use crate::graph::{Definitions, Graph};
 use crate::pipeline::Event;
 use crate::setup::Context;
@@ -121,8 +121,8 @@ struct Slot {
     again_at: Option<Time>,
     /// Its last run took too long for a tick to wait for the next.
     is_slow: bool,
-    /// Intervals were marked after its present run had started.
-    has_new_redo: bool,
+    /// The intervals that were marked after its present run had started.
+new_redo: Spans,
     retry: Option<Retry>,
 }
 
@@ -336,7 +336,7 @@ impl Models {
     pub fn redo(&mut self, model: &str, span: Span) {
         let slot = self.slots.entry(model.into()).or_default();
         slot.standing.redo.insert(span);
-        slot.has_new_redo = true;
+        slot.new_redo.insert(span);
     }
 
     /// Lets go of versions that the head has too, whose tail a flush may have replaced by files.

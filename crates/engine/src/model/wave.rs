@@ -114,7 +114,7 @@ impl Models {
                 .built
                 .as_ref()
                 .is_some_and(|built| built.fingerprint != due.unit.fingerprint);
-            slot.has_new_redo = false;
+            slot.new_redo = Default::default();
             let entry = Entry {
                 is_awaited: !slot.is_slow && before.clone().all(|entry| entry.is_awaited),
                 swaps: is_edited || due.orders.rebuild || before.any(|entry| entry.swaps),
