@@ -76,15 +76,15 @@ def answer(raw: str, detail: str, sales: str) -> object:
         return [db.sql(query).fetchall() for query in queries]
 
 
-def lakefeed(data: Path, folder: Path) -> Result:
+def lakefeed(data: Path, folder: Path, headers: tuple[str, str] = ("", "")) -> Result:
     project = Project(folder / "project")
     events = {"path": f"{data}/events-*.jsonl", "key": "event_id", "keep": "first", "columns": EVENT_COLUMNS}
     products = {"path": f"{data}/products.csv", "key": "product_id"}
     project.settings(
         sources={"events": {"type": "files", **events}, "products": {"type": "files", **products}}
     )
-    project.model("dwd.events", DETAIL)
-    project.model("dws.sales", SALES)
+    project.model("dwd.events", headers[0] + DETAIL)
+    project.model("dws.sales", headers[1] + SALES)
     run = run_measured(project.command("run", "--once"), project.env)
     stored = [f"iceberg_scan('{project.table_path(table)}')" for table in TABLES]
     return Result(run.seconds, run.peak_bytes, answer(*stored))

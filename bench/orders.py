@@ -90,7 +90,7 @@ def generate(orders: int, folder: Path) -> None:
     (folder / "checksum").write_text(json.dumps(checksum))
 
 
-def lakefeed(data: Path, folder: Path) -> Result:
+def lakefeed(data: Path, folder: Path, header: str = "") -> Result:
     def caught_up() -> bool:
         return process.rows("select state from system.tables where name = 'dws.spending'") == [("current",)]
 
@@ -101,7 +101,7 @@ def lakefeed(data: Path, folder: Path) -> Result:
                 for table, columns in COLUMNS.items()
             }
         )
-        project.model("dws.spending", SPENDING.format(schema="ods."))
+        project.model("dws.spending", header + SPENDING.format(schema="ods."))
         process = project.start()
         wait_for(caught_up, "the empty model")
 

@@ -123,11 +123,13 @@ def test_quarantined_rows_leave_when_they_are_corrected(project):
 def test_a_check_on_a_source_guards_its_dependants_and_raw_data_lands(project, on_fail, status, total):
     shop = Shop(project, orders={"checks": [{"expect": "amount >= 0", "on_fail": on_fail}]})
     project.model("ads.total", "select sum(amount) as total from ods.orders")
+    project.model("ads.view", with_header("select sum(amount) as total from ods.orders", "view: true"))
     shop.change(orders=[GOOD])
     shop.change(status=status, orders=[second(amount=-1), insert(id=3, amount=1)])
     assert (project.value(TOTAL), project.value("select count(*) from ods.orders")) == (total, 3)
+    assert project.value("select total from ads.view") == total
     shop.change(orders=[second()])
-    assert project.value(TOTAL) == 16
+    assert project.value(TOTAL) == project.value("select total from ads.view") == 16
     project.run("verify")
 
 

@@ -33,7 +33,7 @@ def test_every_step_can_be_repeated_and_every_state_restored(project):
     assert changes == [("changed_from", 220), ("changed_to", 230)]
 
     [size] = project.report("rollback", "closed", status=2)
-    assert (size["model"], size["rows_now"], project.value(FIRST_DAY)) == ("dws.revenue", 2, 230)
+    assert (size["table"], size["rows_now"], project.value(FIRST_DAY)) == ("dws.revenue", 2, 230)
     project.run("rollback", "closed", "--yes")
     assert (project.value(FIRST_DAY), project.value("select count(*) from ods.payments")) == (220, 5)
     project.run("resume")

@@ -98,6 +98,25 @@ def test_a_running_process_keeps_taking_records_while_rolled_back_or_paused(proj
         assert process.rows(TOTAL) == [(total,)]
         project.run("resume")
         assert process.rows(TOTAL) == [(total + 1,)]
+    assert "cannot be rewound" in project.run("rollback", "good", "--sources", "--yes", status=2).stderr
+
+
+def test_rewound_files_are_read_again_and_still_own_their_rows(project):
+    project.settings(sources={"items": {"type": "files", "path": "*.jsonl", "drift_guard": False}})
+    project.model("ads.total", "select sum(n) as total from ods.items")
+    project.write_jsonl("a.jsonl", [{"n": 1}, {"n": 2}])
+    project.run_once()
+    project.run("tag", "good")
+    project.write_jsonl("a.jsonl", [{"n": 10}, {"n": 2}])
+    project.write("b.jsonl", '{"n": 100, "new": true}\n{"n": oops}\n')
+    project.run_once()
+
+    project.run("rollback", "good", "--sources", "--yes")
+    for query in ("select * from ods.items order by n", "select * from system.dead_letters", TOTAL):
+        assert project.rows(query) == project.rows(query, "--at", "good")
+    project.run("resume")
+    project.run_once()
+    assert (project.value(TOTAL), len(project.report("dead-letters", "list"))) == (112, 1)
 
 
 @pytest.mark.parametrize("pattern", ["tables/dwd/orders/**/*.parquet", "log/*2", "log/*"])

@@ -153,6 +153,10 @@ def test_a_slow_model_falls_behind_and_delays_nothing_else(project, models):
     expect(process, TOTAL, [(1_000_016,)])
     behind = "select name from system.tables where state = 'behind' order by 1"
     expect(process, behind, [("ads.slow",), ("ads.slower",)])
+
+    project.model("ads.slow", "select count(*) as n from ods.orders")
+    project.run("apply")
+    expect(process, "select n from ads.slower", [(5,)])
     process.stop()
 
 

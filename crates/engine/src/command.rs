@@ -116,6 +116,9 @@ pub enum Command {
     Rollback {
         /// A snapshot number, a time or a tag
         when: String,
+        /// Also put source tables and positions back, so that what came since is read again
+        #[arg(long)]
+        sources: bool,
         /// Do not ask first
         #[arg(long)]
         yes: bool,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
 use futures::StreamExt;
@@ -15,7 +15,8 @@ use lakefeed_project::{Period, matches_pattern};
 use lakefeed_sql::{Catalog, ScalarValue, SqlError};
 use serde_json::Value;
 
-use crate::stored::{DEFINITIONS, TAGS};
+use crate::model::hidden_name;
+use crate::stored::{DEFINITIONS, STANDINGS, TAGS};
 use crate::{Engine, Invalid, system, threads};
 
 #[derive(Clone, Debug, Default)]
@@ -43,6 +44,7 @@ impl Engine {
         let (Query { sql, params, at, snapshot, readable }, started) = (query, Instant::now());
         let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
         let reads_storage = snapshot.is_none() && (at.is_some() || !self.is_writer());
+        let reads_storage = reads_storage || views(&self.snapshot()).next().is_some();
         let (engine, text) = (self.clone(), sql.clone());
         let prepare = move || {
             let snapshot = snapshot.map_or_else(|| engine.snapshot_at(at.as_deref()), Ok)?;
@@ -126,7 +128,9 @@ impl Engine {
             ago.map(|period| self.context.now() - period.0).or_else(|| calendar.parse(when).ok());
         let time = time.with_context(|| Invalid(format!("`{when}` is neither a snapshot number, a tag, nor a time such as 2026-03-01T14:30 or \"5m ago\"")))?;
         // Times are shown in microseconds, and one that `log` shows must name its own snapshot.
-let number = lake.number_at(time + std::time::Duration::from_nanos(999))?.map(|number| number.min(head.number()));
+        let number = lake
+            .number_at(time + std::time::Duration::from_nanos(999))?
+            .map(|number| number.min(head.number()));
         number.with_context(|| {
             Invalid(format!("the lake has no snapshot from {} or earlier", calendar.show(time)))
         })
@@ -139,7 +143,7 @@ let number = lake.number_at(time + std::time::Duration::from_nanos(999))?.map(|n
         sql: &str,
         readable: Option<&[String]>,
     ) -> Result<Catalog> {
-        let references = readable.and_then(|_| lakefeed_sql::references(sql).ok());
+        let references = views(snapshot).next().and_then(|_| lakefeed_sql::references(sql).ok());
         let names: Vec<String> =
             references.iter().flatten().map(|used| used.name.clone()).collect();
         // A readable view may read any table, so a query that names nothing else gets them all.
@@ -160,9 +164,51 @@ let number = lake.number_at(time + std::time::Duration::from_nanos(999))?.map(|n
         views(snapshot)
             .filter(|(name, _)| may_read(limit, name))
             .for_each(|(name, sql)| catalog.add_view(name, sql));
+        for (view, _) in views(snapshot)
+            .filter(|(view, _)| names.iter().any(|name| name == view) && may_read(limit, view))
+        {
+            self.guard_view(view, snapshot, &names, &mut catalog, limit)?;
+        }
         let engine = self.clone();
         catalog.set_history(move |table, when| table_in(&*engine.snapshot_at(Some(when))?, table));
         Ok(catalog)
+    }
+
+    /// A view is a dependant too, so it reads a source table as its checks last passed it.
+    fn guard_view(
+        &self,
+        view: &str,
+        snapshot: &Snapshot,
+        named: &[String],
+        catalog: &mut Catalog,
+        limit: Option<&[String]>,
+    ) -> Result<()> {
+        let built =
+            STANDINGS.get(snapshot, view)?.and_then(|standing| standing.built).unwrap_or_default();
+        let holds = lakefeed_ingest::holds(snapshot);
+        for input in built
+            .columns
+            .keys()
+            .filter(|name| !DEFINITIONS.has(snapshot, name) && may_read(limit, name))
+        {
+            let held =
+                || Invalid(format!("{view} is held, since {input} is; `lakefeed status` says why"));
+            ensure!(!holds.contains_key(input), held());
+            let Some(checks) = STANDINGS.get(snapshot, input)? else { continue };
+            let passed =
+                checks.built.with_context(held)?.hidden.get(&hidden_name(input, "passed")).cloned();
+            let table = match (passed, checks.inputs_at.get(input)) {
+                (Some(passed), _) => snapshot.table(&passed).with_context(held)?.clone(),
+                (None, Some(number)) => table_in(&self.context.lake.at(*number)?, input)?,
+                (None, None) => continue,
+            };
+            let both = format!(
+                "{view} leaves out the rows of {input} that fail its checks, so one query cannot name both"
+            );
+            ensure!(!named.contains(input), Invalid(both));
+            catalog.add_table(input, table, &[]);
+        }
+        Ok(())
     }
 }
 

@@ -67,6 +67,12 @@ impl<T: Serialize + DeserializeOwned> Shelf<T> {
         StateChange { value: Some(json!(value)), ..self.remove(key) }
     }
 
+    /// The change that gives the key its value in that snapshot, or none.
+    pub fn as_in(&self, snapshot: &Snapshot, key: &str) -> StateChange {
+        let value = snapshot.state(self.namespace).get(key).map(|value| (**value).clone());
+        StateChange { value, ..self.remove(key) }
+    }
+
     pub fn remove(&self, key: &str) -> StateChange {
         StateChange { namespace: self.namespace.into(), key: key.into(), value: None }
     }

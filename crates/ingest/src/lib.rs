@@ -15,6 +15,7 @@ mod origins;
 mod piece;
 mod reduce;
 mod replay;
+mod rewind;
 mod system;
 mod table;
 mod transaction;
@@ -23,6 +24,7 @@ pub use ingest::{Counts, Ingest, Prepared};
 pub use letters::DEAD_LETTERS;
 pub use memo::{holds, lagging, remains, source_state};
 pub use replay::{Letters, read_again, stored_letters};
+pub use rewind::{Rewind, origins, rewind, set_origins};
 pub use system::{SCHEMA_CHANGES, SystemRows, system_drafts};
 pub use table::layout;
 

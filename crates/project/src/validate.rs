@@ -76,6 +76,8 @@ pub(crate) fn check_header(header: &Header) -> Result<(), Mistake> {
         ("interval", header.interval.is_some()),
         ("schedule", header.schedule.is_some()),
         ("lookup", !header.lookup.is_empty()),
+        ("checks", !header.checks.is_empty()),
+        ("key", !header.key.is_empty()),
         ("partition_by", !header.partition_by.is_empty()),
         ("sort_by", !header.sort_by.is_empty()),
     ];

@@ -1,6 +1,5 @@
-//! Commands that name, compare and restore past snapshots.
+//! Commands that name and compare past snapshots.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,17 +7,13 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::compute::{SortColumn, concat_batches, lexsort_to_indices, take_record_batch};
 use arrow::datatypes::{DataType, Field, Schema};
 use itertools::Itertools;
-use lakefeed_lake::{Commit, Draft, IdSet, Replacement, Snapshot, Table, conform_batch};
-use serde_json::json;
+use lakefeed_lake::{IdSet, Table, conform_batch};
 
-use super::tables::remove_table;
+use super::refuse;
 use super::verify::Tally;
-use super::{ask_first, refuse};
-use crate::columns::Columns;
-use crate::model::{continues, same};
+use crate::model::continues;
 use crate::query::table_in;
-use crate::report::counted;
-use crate::stored::{ALL_MODELS, DEFINITIONS, KEYS, PAUSES, STANDINGS, State, TAGS};
+use crate::stored::{KEYS, TAGS};
 use crate::{Engine, Report};
 
 impl Engine {
@@ -72,161 +67,6 @@ impl Engine {
             "From snapshot {from} to {to}: {added} added, {removed} removed, {changed} changed."
         );
         Ok(Report { messages: vec![summary], ..rows.into() })
-    }
-
-    pub(super) fn pause(&self) -> Result<Report> {
-        self.set_pause(
-            Some("a person paused the models; `lakefeed resume` lets them go on"),
-            "pause",
-        )?;
-        Ok(Report::message("The models are paused. Sources go on."))
-    }
-
-    pub(super) fn resume(&self) -> Result<Report> {
-        let names = self.set_pause(None, "resume")?;
-        self.follow_through(&names, Report::message("The models go on."))
-    }
-
-    /// Gives the names of all units, with none of which a run is in progress if they are paused.
-    fn set_pause(&self, reason: Option<&str>, operation: &'static str) -> Result<Vec<String>> {
-        let reason = reason.map(str::to_owned);
-        self.control()?.change(move |pipeline| {
-            pipeline.record(operation);
-            pipeline.pending.state.push(
-                reason
-                    .as_ref()
-                    .map_or(PAUSES.remove(ALL_MODELS), |reason| PAUSES.set(ALL_MODELS, reason)),
-            );
-            match reason {
-                Some(_) => pipeline.models.abandon_runs(),
-                None => pipeline.wake_models().request_all(),
-            }
-            pipeline.world.pause = reason;
-            Ok(pipeline.models.names())
-        })
-    }
-
-    pub(super) fn rollback(&self, when: &str, yes: bool) -> Result<Report> {
-        let control = self.control()?;
-        let (_turn, target) = (control.take_turn(), self.snapshot_at(Some(when))?);
-        let (number, head) = (target.number(), self.snapshot());
-        let models = |snapshot: &Snapshot| {
-            snapshot.state(DEFINITIONS.namespace).keys().cloned().collect::<BTreeSet<_>>()
-        };
-        let names = models(&head).union(&models(&target)).cloned().collect_vec();
-        let rows = Columns::of(&names)
-            .text("model", |name| name)
-            .text(
-                "action",
-                |name| if DEFINITIONS.has(&target, name) { "restore" } else { "remove" },
-            )
-            .count("rows_now", |name| head.table(name).map(Table::rows))
-            .count("rows_then", |name| target.table(name).map(Table::rows))
-            .finish()?;
-        let time = self.context.calendar.show(target.created_at());
-        if !yes {
-            return ask_first(
-                rows,
-                format!(
-                    "This puts {} back to snapshot {number} of {time}, and pauses them.",
-                    counted(names.len() as u64, "model")
-                ),
-            );
-        }
-        if let Some(name) = models(&target)
-            .iter()
-            .find(|name| head.table(name).is_some() && !DEFINITIONS.has(&head, name))
-        {
-            return refuse(format!("{name} was a model then, and is another kind of table now"));
-        }
-
-        // Paused, the models' tables stand still while their old rows are copied.
-        let reason =
-            format!("rolled back to snapshot {number}; `lakefeed resume` lets the models go on");
-        self.set_pause(Some(&reason), "pause")?;
-        let before = self.snapshot();
-        let commit = self.restoring(&before, &target, &reason)?;
-        control.change(move |pipeline| {
-            let head = pipeline.writer.commit(commit)?;
-            pipeline.models.reload(&head)?;
-            pipeline.follow_head()
-        })?;
-        let message = format!(
-            "The models are as at snapshot {number}, and paused. `lakefeed rollback {}` undoes this.",
-            before.number()
-        );
-        Ok(Report { messages: vec![message], ..rows.into() })
-    }
-
-    /// The commit that gives every model its rows and definition of `target`.
-    fn restoring(&self, head: &Snapshot, target: &Snapshot, reason: &str) -> Result<Commit> {
-        let mut commit = Commit {
-            note: json!({"operation": "rollback", "to": target.number()}),
-            ..Commit::default()
-        };
-        let definitions = DEFINITIONS.all(target)?;
-        for name in
-            head.state(DEFINITIONS.namespace).keys().filter(|name| !definitions.contains_key(*name))
-        {
-            remove_table(head, name, &mut commit)?;
-        }
-        for (name, definition) in &definitions {
-            let mut standing = STANDINGS.get(target, name)?.unwrap_or_default();
-            let built = standing.built.get_or_insert_default();
-            let hidden_now = STANDINGS
-                .get(head, name)?
-                .and_then(|standing| standing.built)
-                .unwrap_or_default()
-                .hidden;
-            for table in hidden_now.union(&built.hidden).chain([name]) {
-                commit.state.push(
-                    KEYS.get(target, table)?
-                        .map_or(KEYS.remove(table), |key| KEYS.set(table, &key)),
-                );
-                match target.table(table) {
-                    Some(then) => commit.drafts.push(self.restored(head.table(table), then)?),
-                    None => commit.dropped.extend(head.table(table).map(|_| table.clone())),
-                }
-            }
-            // Restored rows have new ids, so no change leads from here: the next run is in full.
-            built.plans.clear();
-            let versions = built
-                .inputs
-                .iter()
-                .filter_map(|input| Some((input.clone(), target.table(input)?.version())));
-            standing.inputs_at = versions.chain(standing.inputs_at).collect::<BTreeMap<_, _>>();
-            (standing.state, standing.reason, standing.fault) =
-                (State::Paused, Some(reason.into()), None);
-            commit
-                .state
-                .extend([DEFINITIONS.set(name, definition), STANDINGS.set(name, &standing)]);
-        }
-        Ok(commit)
-    }
-
-    /// A draft of the table `now` with the columns and rows of `then`.
-    fn restored(&self, now: Option<&Table>, then: &Table) -> Result<Draft> {
-        let mut draft = now.map_or_else(
-            || self.lake().create_table(then.name(), then.schema()),
-            |now| Ok(now.draft()),
-        )?;
-        if same(&draft, then) {
-            return Ok(draft);
-        }
-        let (gone, back) = match continues(then, &draft) && continues(&draft, then) {
-            true => (draft.ids().minus(then.ids()), then.ids().minus(draft.ids())),
-            false => {
-                draft.clear();
-                draft.set_schema(then.schema())?;
-                (IdSet::default(), then.ids().clone())
-            }
-        };
-        draft.set_layout(then.layout().clone())?;
-        let mut replacement = Replacement::new(gone, &[]);
-        then.read(&back, &then.all_columns())
-            .try_for_each(|batch| replacement.add(&mut draft, &batch?))?;
-        replacement.finish(&mut draft);
-        Ok(draft)
     }
 }
 

@@ -181,7 +181,7 @@ impl Engine {
             if before == 0 {
                 continue;
             }
-            tables.extend(self.while_stopped(name, || self.settle_letters(name, action))?);
+            tables.extend(self.while_stopped(&[name], || self.settle_letters(name, action))?);
             let (left, letters) = (count()?, counted(before, "dead letter"));
             report.messages.push(match action {
                 LetterAction::Replay => {
@@ -236,22 +236,31 @@ impl Engine {
         Ok(control.until(on_source)?.schemas.into_keys().collect())
     }
 
-    fn while_stopped<T>(&self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let control = self.control()?;
+    /// Does `work` while these sources neither run nor have anything uncommitted.
+    pub(super) fn while_stopped<T>(
+        &self,
+        sources: &[&str],
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let (control, names) =
+            (self.control()?, sources.iter().map(|name| name.to_string()).collect_vec());
         let park = |is_parked: bool| {
-            let name = name.to_owned();
-            control.change(move |pipeline| {
-                let source = pipeline.source(&name)?;
-                source.is_parked = is_parked;
-                source.restart();
-                Ok(())
+            let names = names.clone();
+            control.until(move |pipeline| {
+                for name in &names {
+                    let source = pipeline.source(name)?;
+                    source.is_parked = is_parked;
+                    source.restart();
+                }
+                Ok(Some(()))
             })
         };
         park(true)?;
-        let name = name.to_owned();
+        let parked = names.clone();
         control.until(move |pipeline| {
-            Ok((pipeline.source(&name)?.is_at_rest() && pipeline.has_applied_commands())
-                .then_some(()))
+            let mut sources =
+                pipeline.sources.iter().filter(|source| parked.contains(&source.name));
+            Ok(sources.all(|source| source.is_at_rest() && !source.ingest.has_work()).then_some(()))
         })?;
         let result = work();
         park(false).and(result)

@@ -7,6 +7,7 @@ pub(crate) mod lineage;
 mod mend;
 mod model_tests;
 mod plain;
+mod rollback;
 pub(crate) mod statement;
 mod tables;
 mod verify;
@@ -41,7 +42,7 @@ impl Engine {
             Command::Verify { tables, repair, .. } => self.verify_sources(&tables, repair),
             Command::Tag { name, when, delete } => self.tag(name, when.as_deref(), delete),
             Command::Diff { table, from, to } => self.diff(&table, &from, to.as_deref()),
-            Command::Rollback { when, yes } => self.rollback(&when, yes),
+            Command::Rollback { when, sources, yes } => self.rollback(&when, sources, yes),
             Command::Lineage { name, form, at } => self.lineage(&name, form, at.as_deref()),
             Command::Pause => self.pause(),
             Command::Resume => self.resume(),

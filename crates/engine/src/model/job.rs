@@ -88,7 +88,8 @@ impl Job {
             ..previous
         };
         if unit.header().view {
-            return self.compile_model().map(drop);
+            self.made.built.columns = self.compile_model()?.compiled.inputs().clone();
+            return Ok(());
         }
 
         let rows = if unit.is_source { unit.name().to_owned() } else { self.fill_rows()? };

@@ -32,7 +32,7 @@ pub(crate) use self::job::Job;
 use self::job::{Orders, Plans};
 pub(crate) use self::outlook::Outlook;
 pub(crate) use self::rehearsal::Rehearsal;
-pub(crate) use self::unit::{Keys, Tables, Unit, continues, digest, same};
+pub(crate) use self::unit::{Keys, Tables, Unit, continues, digest, hidden_name, same};
 pub(crate) use self::wave::Finished;
 use self::wave::Wave;
 use crate::calendar::{Span, Spans, Time};
@@ -122,7 +122,7 @@ struct Slot {
     /// Its last run took too long for a tick to wait for the next.
     is_slow: bool,
     /// The intervals that were marked after its present run had started.
-new_redo: Spans,
+    new_redo: Spans,
     retry: Option<Retry>,
 }
 
@@ -243,6 +243,9 @@ impl Models {
             if !self.units.contains(unit) {
                 slot.request.get_or_insert_default();
             }
+        }
+        for wave in &mut self.waves {
+            wave.skip_outdated(&units);
         }
         self.units = units;
     }

@@ -124,7 +124,7 @@ impl Unit {
 
     /// The name of a table that belongs to it and that people do not see.
     pub fn hidden(&self, purpose: &str) -> String {
-        format!("_state.{}-{purpose}", self.name().replace('.', "-"))
+        hidden_name(self.name(), purpose)
     }
 
     /// Those of `tables` that it reads.
@@ -154,6 +154,10 @@ impl Unit {
         self.views.iter().for_each(|(name, view)| catalog.add_view(name, &view.sql));
         catalog
     }
+}
+
+pub(crate) fn hidden_name(owner: &str, purpose: &str) -> String {
+    format!("_state.{}-{purpose}", owner.replace('.', "-"))
 }
 
 fn fingerprint(node: &Node) -> String {

@@ -53,7 +53,7 @@ pub(super) enum Stage {
     Finished(Box<Finished>),
     /// Its inputs turned out the same.
     Needless,
-    /// One before it failed.
+    /// One before it failed, or its query was edited.
     Skipped,
 }
 
@@ -92,6 +92,20 @@ impl Wave {
         self.entries.iter_mut().map(|entry| &mut entry.inputs).chain([&mut self.tables])
     }
 
+    /// Stops waiting for runs of queries that have since been edited, and for those below them.
+    pub fn skip_outdated(&mut self, units: &[Arc<Unit>]) {
+        let mut skipped = BTreeSet::new();
+        for entry in self.entries.iter_mut().filter(|entry| !entry.is_over()) {
+            let is_edited = |unit: &Arc<Unit>| {
+                unit.name() == entry.unit.name() && unit.fingerprint != entry.unit.fingerprint
+            };
+            if units.iter().any(is_edited) || !entry.unit.follows.is_disjoint(&skipped) {
+                skipped.insert(entry.unit.name().to_owned());
+                entry.stage = Stage::Skipped;
+            }
+        }
+    }
+
     /// Tells which entries can commit now.
     fn ripeness(&self) -> impl Fn(&Entry) -> bool + use<> {
         let can_swap = self.entries.iter().all(|entry| !entry.swaps || entry.is_over());
@@ -101,6 +115,8 @@ impl Wave {
 
 impl Models {
     pub fn start_wave(&mut self, outlook: Outlook, world: &World) -> Result<()> {
+        // Runs that were given up leave room for those that are queued.
+        (0..self.waves.len()).try_for_each(|index| self.advance(index))?;
         if outlook.due.is_empty() {
             return Ok(());
         }
@@ -161,15 +177,14 @@ impl Models {
             return Ok(());
         };
         let wave = &mut self.waves[index];
-        if finished.result.is_ok() {
-            let drafts = finished.made.drafts.iter();
-            wave.tables
-                .extend(drafts.map(|draft| (draft.name().to_owned(), draft.table().clone())));
-            wave.keys.extend(finished.made.keys.clone());
-        }
-        if let Some(entry) =
-            wave.entries.iter_mut().find(|entry| entry.unit.name() == finished.name)
-        {
+        let is_wanted = |entry: &&mut Entry| entry.unit.name() == finished.name && !entry.is_over();
+        if let Some(entry) = wave.entries.iter_mut().find(is_wanted) {
+            if finished.result.is_ok() {
+                let drafts = finished.made.drafts.iter();
+                wave.tables
+                    .extend(drafts.map(|draft| (draft.name().to_owned(), draft.table().clone())));
+                wave.keys.extend(finished.made.keys.clone());
+            }
             // One that the tick waited for to the end was in time, however large the tick.
             finished.ended_after =
                 if entry.is_awaited { Duration::ZERO } else { wave.started.elapsed() };

@@ -1,10 +1,11 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-use lakefeed_lake::Location;
+use lakefeed_lake::{Clock, Location, ManualClock, SystemClock};
 use object_store::path::Path;
 use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
@@ -93,6 +94,7 @@ async fn run_once(setup: Setup) -> Report {
 async fn a_failure_of_any_write_loses_nothing_and_doubles_nothing() {
     const LENGTH: usize = 4;
     let mut random = fastrand::Rng::with_seed(7);
+    let mut failed_runs = 0;
     for from in 0.. {
         let (fixture, script) =
             (Fixture::new(SETTINGS, &MODELS[..2]), Script::new(random.u64(..), LENGTH));
@@ -102,11 +104,8 @@ async fn a_failure_of_any_write_loses_nothing_and_doubles_nothing() {
         let location = Some(Location { store: failing.clone(), ..fixture.location.clone() });
         let report = run_once(Setup { location, ..fixture.setup(Some(script.clone())) }).await;
         let has_failed = failing.writes.load(Ordering::SeqCst) > from;
-        assert_eq!(
-            report.outcome,
-            if has_failed { Outcome::Failed } else { Outcome::Done },
-            "write {from}: {report:?}"
-        );
+        assert!(has_failed || report.outcome == Outcome::Done, "write {from}: {report:?}");
+        failed_runs += usize::from(report.outcome == Outcome::Failed);
 
         let acknowledged = script.acknowledged.load(Ordering::SeqCst);
         if acknowledged > 0 {
@@ -115,7 +114,9 @@ async fn a_failure_of_any_write_loses_nothing_and_doubles_nothing() {
             assert_whole(&engine, &script, engine.snapshot().number()).await;
         }
 
-        let report = run_once(fixture.setup(Some(script.clone()))).await;
+        // By then the failed writer's lease has run out.
+        let clock = Arc::new(ManualClock::new(SystemClock.now() + Duration::from_secs(60)));
+        let report = run_once(Setup { clock, ..fixture.setup(Some(script.clone())) }).await;
         assert_eq!(report.outcome, Outcome::Done, "after write {from}: {report:?}");
         let engine = Engine::open(fixture.setup(None)).await.unwrap();
         let head = engine.snapshot();
@@ -124,7 +125,7 @@ async fn a_failure_of_any_write_loses_nothing_and_doubles_nothing() {
         assert_eq!(assert_whole(&engine, &script, head.number()).await, 0);
         engine.lake().verify_files(&[]).unwrap();
         if !has_failed {
-            assert!(from > 2 * LENGTH, "the flush's writes are among those that were tried");
+            assert!(failed_runs > 3 * LENGTH, "the flush's writes are among those that were tried");
             break;
         }
     }

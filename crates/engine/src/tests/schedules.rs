@@ -4,7 +4,7 @@ use std::time::Duration;
 use lakefeed_lake::ManualClock;
 
 use super::{Fixture, lines};
-use crate::{Engine, Outcome, Run, Setup};
+use crate::{Command, Engine, Outcome, Run, Setup};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -54,4 +54,25 @@ async fn a_week_with_a_clock_change_and_a_day_of_downtime_covers_each_interval_o
     assert_eq!(lines(&engine, gaps, None).await, [""; 0]);
     let early = "select * from system.runs where model = 'dws.days' and started_at < interval_end + interval '150 minutes'";
     assert_eq!(lines(&engine, early, None).await, [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn as_of_reads_a_table_as_it_was_at_the_end_of_each_interval() {
+    let model = "/*---\ninterval: hour\nstart: 2026-01-01\nas_of: ref.price\n---*/\n\
+                 select date_part('hour', $start) as hour, price from ref.price";
+    let fixture = Fixture::new("name: prices", &[("dws.prices", model)]);
+    let clock = Arc::new(ManualClock::new("2026-01-01T00:30:00Z".parse().unwrap()));
+    let setup = || Setup { clock: clock.clone(), ..fixture.setup(None) };
+    for query in [
+        "create table ref.price as select 1 as price",
+        "update ref.price set price = 2",
+        "update ref.price set price = 3",
+    ] {
+        let report = crate::execute(setup(), Command::Sql { query: query.into(), at: None }).await;
+        assert_eq!(report.outcome, Outcome::Done, "{report:?}");
+        clock.advance(HOUR);
+    }
+    run(&fixture, &clock, 0).await;
+    let engine = Engine::open(setup()).await.unwrap();
+    assert_eq!(lines(&engine, "select * from dws.prices", None).await, ["0|1", "1|2", "2|3"]);
 }
