@@ -1,5 +1,6 @@
 """Checks hold, warn or set rows aside, and bad rows are never published."""
 
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -138,8 +139,15 @@ def test_freshness_fires_when_a_source_goes_silent(project):
     project.model("ads.total", "select sum(amount) as total from ods.orders")
     process = project.start()
     expect(process, "select state from system.tables where name = 'ads.total'", [("held",)])
-    process.post("orders", [GOOD])
-    expect(process, TOTAL, [(10,)])
+    ids = itertools.count()
+
+    def arrives():
+        process.post("orders", [insert(id=next(ids), amount=1)])
+        return process.rows("select rows from system.tables where name = 'ads.total'") == [
+            (1,)
+        ] and process.rows(TOTAL) != [(None,)]
+
+    wait_for(arrives, "the model to go on")
     expect(process, "select passed from system.checks", [(False,)])
 
 
@@ -168,6 +176,8 @@ def test_no_reader_ever_sees_a_bad_row_between_kills(project):
     process = project.start()
     process.post("orders", [GOOD])
     expect(process, TOTAL, [(10,)])
+    expect(process, "select * from ads.lowest", [(10,)])
+    expect(process, "select n from ads.raw", [(1,)])
     project.run("flush")
     done, seen = threading.Event(), {"lakefeed": [], "duckdb": []}
 

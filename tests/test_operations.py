@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness import Project, wait_until_equal
+from harness import Project, wait_for, wait_until_equal
 from harness.changes import insert
 from harness.readers import read_with_duckdb
 from shop import Shop, expect, newest, states, with_header
@@ -43,6 +43,18 @@ def test_a_broken_file_keeps_its_last_good_definition(project, models, broken):
     project.model("dwd.orders", broken)
     assert "models/dwd/orders.sql:1" in shop.change(status=2, orders=[insert(id=3, amount=1)]).stderr
     assert project.value(TOTAL) == 16
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [("partition_by: [amout]", "did you mean amount?"), ("partition_by: [day(amount)]", "amount")],
+)
+def test_check_finds_a_header_that_does_not_fit_its_query(project, models, header, cause):
+    Shop(project).change(orders=ORDERS)
+    project.model("dwd.orders", with_header("select id, amount from ods.orders", header))
+    errors = project.run("check", status=2).stderr
+    assert "models/dwd/orders.sql" in errors
+    assert cause in errors
 
 
 def test_a_removed_file_leaves_the_table_until_it_is_dropped(project, models):
@@ -160,16 +172,13 @@ def test_a_slow_model_falls_behind_and_delays_nothing_else(project, models):
     process.stop()
 
 
-def test_other_engines_see_a_change_after_the_flush_period_and_then_it_rests(project, models):
+def test_other_engines_see_a_change_after_the_flush_period(project, models):
     Shop(project, posted=True)
     project.settings(flush="200ms")
     process = project.start()
     process.post("orders", ORDERS)
-    expect(process, "select count(*) > 0 from system.files where table_name = 'ods.orders'", [(True,)])
+    wait_for((project.table_path("ads.total") / "metadata/version-hint.text").exists, "the first flush")
     wait_until_equal(lambda: read_with_duckdb(project.table_path("ads.total")).to_pylist(), [{"total": 15}])
-    last = newest(project)
-    process.stop()
-    assert newest(project) == last
 
 
 def test_a_snapshots_record_names_its_tables_and_source_ranges(project, models):

@@ -66,12 +66,24 @@ def test_an_edit_leaves_past_intervals_until_a_backfill(project, day):
     assert project.rows("select total, n from dws.daily order by day") == [(1, None), (20, 1)]
 
 
+def test_intervals_of_another_length_need_a_rebuild(project, day):
+    shop = Shop(project)
+    daily(project, day(1))
+    shop.change(orders=[order(1, day(1), 1, time(3)), order(2, day(1), 2, time(4))])
+    project.model("dws.daily", with_header(DAILY, "interval: hour", f"start: {day(1)}"))
+    assert "lakefeed rebuild dws.daily" in shop.change(status=2).stderr
+    project.run("backfill", "dws.daily", "--from", day(1), "--to", day(0), "--yes", status=2)
+    assert project.rows(TOTALS) == [(3,)]
+    project.run("rebuild", "dws.daily", "--yes")
+    assert sorted(project.rows(TOTALS)) == [(1,), (2,)]
+
+
 def test_a_killed_backfill_goes_on_where_it_stopped(project, day):
     shop = Shop(project)
     daily(project, day(1))
     shop.change(orders=[order(ago, day(ago), 1) for ago in range(1, 41)])
-    backfill = project.start("backfill", "dws.daily", "--from", day(40), "--to", day(1), "--yes", wait=False)
     logged = len(list((project.path / "lake/log").iterdir()))
+    backfill = project.start("backfill", "dws.daily", "--from", day(40), "--to", day(1), "--yes", wait=False)
     wait_for(
         lambda: len(list((project.path / "lake/log").iterdir())) > logged + 4, "some intervals", interval=0.01
     )

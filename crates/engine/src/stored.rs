@@ -150,6 +150,8 @@ pub(crate) struct Built {
     /// Where its intervals start if the header does not say.
     pub origin: Option<Time>,
     pub covered: Spans,
+    /// The length and the time zone of those intervals.
+    pub grid: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

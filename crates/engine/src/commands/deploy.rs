@@ -12,9 +12,9 @@ use super::{ask_first, refuse};
 use crate::calendar::Span;
 use crate::columns::Columns;
 use crate::graph::{Definitions, unknown};
-use crate::model::{Rehearsal, Unit, files};
+use crate::model::{Rehearsal, Unit, files, grid_conflict};
 use crate::report::counted;
-use crate::stored::{ALL_MODELS, DEFINITIONS, PAUSES, STANDINGS};
+use crate::stored::{ALL_MODELS, DEFINITIONS, PAUSES, STANDINGS, State};
 use crate::{Engine, Outcome, Report};
 
 /// What happens to one model.
@@ -101,7 +101,14 @@ impl Engine {
     pub(super) fn rebuild(&self, model: String, yes: bool) -> Result<Report> {
         let (unit, rehearsal) = self.redoable(&model)?;
         let built = STANDINGS.get(&self.snapshot(), &model)?.and_then(|standing| standing.built);
-        let spans = built.unwrap_or_default().covered.iter().collect_vec();
+        // After a change of length, the last of the old intervals may lie in one that has not ended.
+        let present = unit
+            .header()
+            .interval
+            .map(|length| self.context.calendar.interval(length, self.context.now()));
+        let mut covered = built.filter(|_| present.is_some()).unwrap_or_default().covered;
+        present.into_iter().for_each(|span| covered.remove(span));
+        let spans = covered.iter().collect_vec();
         let reason =
             if spans.is_empty() { "its query runs in full" } else { "every interval runs again" };
         self.redo(&unit, &rehearsal, spans, ("rebuild", reason.into()), yes)
@@ -120,6 +127,11 @@ impl Engine {
                 "{model} has no `interval`; `lakefeed rebuild {model}` runs it again"
             ));
         };
+        let built = STANDINGS.get(&self.snapshot(), &model)?.and_then(|standing| standing.built);
+        if let Some(conflict) = built.and_then(|built| grid_conflict(calendar, &unit.model, &built))
+        {
+            return refuse(conflict);
+        }
         let (from, to, now) = (calendar.parse(from)?, calendar.parse(to)?, self.context.now());
         let spans = calendar
             .intervals(length, from)
@@ -196,11 +208,11 @@ impl Engine {
             let models = pipeline.wake_models();
             models.apply_one(model);
             spans.iter().for_each(|span| models.redo(&name, *span));
-            Ok(models.request(&name, |orders| orders.rebuild |= spans.is_empty()))
+            Ok(models.request(&name, |orders| orders.rebuild |= action == "rebuild"))
         })?;
         let mut report = self.follow_through(&names, rows.into())?;
         let standing = STANDINGS.get(&self.snapshot(), unit.name())?.unwrap_or_default();
-        let is_left = !standing.redo.is_empty() || standing.state > crate::stored::State::Behind;
+        let is_left = !standing.redo.is_empty() || standing.state > State::Behind;
         if is_left && report.outcome == Outcome::Done {
             report.note(
                 Outcome::Failed,

@@ -9,11 +9,11 @@ use lakefeed_sql::ScalarValue;
 use super::refuse;
 use crate::columns::Columns;
 use crate::graph::unknown;
-use crate::model::{Rehearsal, files, next_interval};
+use crate::model::{Rehearsal, base_tables, files, next_interval};
 use crate::pipeline::start;
 use crate::query::blame_user;
 use crate::report::counted;
-use crate::stored::STANDINGS;
+use crate::stored::{DEFINITIONS, STANDINGS};
 use crate::system::{TableRow, snapshots, source_rows, table_rows};
 use crate::{Engine, Outcome, Report, Rows};
 
@@ -27,6 +27,22 @@ impl Engine {
         broken
             .chain(faults.values().cloned())
             .for_each(|fault| report.note(Outcome::Invalid, format!("error: {fault}")));
+
+        for table in
+            base_tables(&head, &DEFINITIONS.all(&head)?).iter().filter_map(|name| head.table(name))
+        {
+            let Some((source, settings)) = context.source_of(table.name()) else { continue };
+            let options = settings.table_options(table.name());
+            let mut trial = context.lake.create_table(table.name(), table.schema())?;
+            if let Err(error) =
+                trial.set_layout(lakefeed_ingest::layout(&options.partition_by, &options.sort_by))
+            {
+                report.note(
+                    Outcome::Invalid,
+                    format!("error: lakefeed.yaml: the source {source}: {error:#}"),
+                );
+            }
+        }
 
         let mut checks = Vec::new();
         for (name, settings) in &context.project.settings.sources {

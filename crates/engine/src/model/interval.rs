@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, TimestampMicrosecondArray};
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit, TimestampMicrosecondType, UInt64Type};
 use futures::StreamExt;
 use lakefeed_lake::{Draft, IdSet, ROW_ID, Replacement, Table};
-use lakefeed_project::{Header, Interval};
+use lakefeed_project::{Header, Interval, Model};
 
 use super::job::{Job, Plan};
 use crate::calendar::{Calendar, Span, Time};
@@ -41,6 +41,19 @@ pub(crate) fn next_interval(
     Some((span, due))
 }
 
+/// Why the model cannot go on from the intervals that it has, if it cannot.
+pub(crate) fn grid_conflict(calendar: Calendar, model: &Model, built: &Built) -> Option<String> {
+    let (old, new) = (built.grid.as_ref()?, grid(calendar, model.header.interval?));
+    (*old != new && !built.covered.is_empty()).then(|| {
+        let Model { name, file, .. } = model;
+        format!("{}: its intervals went by {old}, and those by {new} would overlap them; `lakefeed rebuild {name}` runs them all anew", file.display())
+    })
+}
+
+fn grid(calendar: Calendar, length: Interval) -> String {
+    format!("{} in {}", format!("{length:?}").to_lowercase(), calendar.0)
+}
+
 impl Job {
     pub(super) fn fill_interval(&mut self, plan: &Plan, length: Interval) -> Result<String, Fault> {
         let (unit, calendar) = (self.unit.clone(), self.context.calendar);
@@ -68,6 +81,14 @@ impl Job {
             Some(table) => table.draft(),
             None => self.context.lake.create_table(&target, &schema)?,
         };
+        if let Some(conflict) = grid_conflict(calendar, &unit.model, &self.made.built) {
+            if !self.orders.rebuild {
+                return Err(Cause::Definition.fault(conflict));
+            }
+            draft.clear();
+            self.made.built.covered = Default::default();
+        }
+        self.made.built.grid = Some(grid(calendar, length));
         draft.set_schema(&schema)?;
         if let Some(span) = self.orders.span {
             self.guard_interval(span)?;
@@ -129,7 +150,9 @@ impl Job {
                 }
             })
         };
-        let mut replacement = Replacement::new(produced_in(draft, span)?, &[]);
+        let has_run = self.made.built.covered.overlaps(span);
+        let earlier = if has_run { produced_in(draft, span)? } else { IdSet::default() };
+        let mut replacement = Replacement::new(earlier, &[]);
         while let Some(batch) = next()? {
             let batch = batch?;
             let start = TimestampMicrosecondArray::from_value(

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use anyhow::ensure;
 use arrow::datatypes::SchemaRef;
 use chrono::NaiveDate;
 use lakefeed_lake::{Draft, Layout, Snapshot, Table};
@@ -15,7 +16,7 @@ use lakefeed_sql::{Clock, ModelOptions, SqlError};
 use super::check_sql;
 use super::unit::{Keys, Tables, Unit, continues, same};
 use crate::calendar::{Span, Time};
-use crate::graph::located;
+use crate::graph::{located, unknown};
 use crate::setup::Context;
 use crate::stored::{Built, Cause, CheckResult, Fault, Standing};
 
@@ -108,10 +109,15 @@ impl Job {
         let unit = self.unit.clone();
         let plan = self.compile_model()?;
         self.made.built.columns.clone_from(plan.compiled.inputs());
+        if let Err(error) = self.fits_header(&plan.compiled) {
+            return Err(
+                Cause::Definition.fault(format!("{}: {error:#}", unit.model.file.display()))
+            );
+        }
         if let Some(length) = unit.header().interval {
             return self.fill_interval(&plan, length);
         }
-        self.made.built.covered = Default::default();
+        (self.made.built.covered, self.made.built.grid) = Default::default();
         let target = if unit.quarantines() { unit.hidden("all") } else { unit.name().to_owned() };
         let unedited =
             self.previous.built.as_ref().filter(|built| built.fingerprint == unit.fingerprint);
@@ -130,6 +136,30 @@ impl Job {
             }
         }
         Ok(target)
+    }
+
+    /// Whether the query has the columns and tables that the header names, and can be stored.
+    fn fits_header(&self, compiled: &lakefeed_sql::Model) -> anyhow::Result<()> {
+        let (name, header, schema) = (self.unit.name(), self.unit.header(), compiled.schema());
+        for table in header.as_of.iter().chain(&header.lookup) {
+            ensure!(
+                compiled.inputs().contains_key(table),
+                "the header names {table}, which the query does not read"
+            );
+        }
+        let layout = self.layout(name);
+        if self
+            .head
+            .table(name)
+            .is_some_and(|table| table.schema() == schema && *table.layout() == layout)
+        {
+            return Ok(());
+        }
+        for column in layout.partition_by.iter().map(|part| &part.column).chain(&layout.sort_by) {
+            let columns = schema.fields().iter().map(|field| field.name());
+            ensure!(schema.index_of(column).is_ok(), unknown("column", column, columns));
+        }
+        self.context.lake.create_table(name, schema)?.set_layout(layout)
     }
 
     /// The model's query, refused if it does not suit the header.

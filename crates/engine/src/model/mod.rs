@@ -27,7 +27,7 @@ use lakefeed_project::{Model, Project};
 
 pub(crate) use self::erasure::carry_erasure;
 pub(crate) use self::harvest::{RUNS_TABLE, runs_batch};
-pub(crate) use self::interval::{next_interval, wait_query};
+pub(crate) use self::interval::{grid_conflict, next_interval, wait_query};
 pub(crate) use self::job::Job;
 use self::job::{Orders, Plans};
 pub(crate) use self::outlook::Outlook;

@@ -191,7 +191,9 @@ impl Models {
         }
         let is_time = orders.due || orders.span.is_some();
         // A run that leaves out what has failed would pass, and clear the fault.
-        if unit.is_timed() && !is_time && slot.standing.fault.is_some() && !has_all_data() {
+        let has_failed =
+            slot.standing.fault.is_some() && self.stored.get(unit.name()) == Some(&unit.model);
+        if unit.is_timed() && has_failed && !is_time && !has_all_data() {
             return Wish::Stay;
         }
         if slot.request.is_some() {
