@@ -290,7 +290,7 @@ pub(crate) fn doubt<'a>(culprit: &[u8], values: impl Iterator<Item = &'a str>) -
     };
     let typed: Vec<bool> = values.take(DOUBT_SAMPLE).map(|it| is_typed(it.as_bytes())).collect();
     let is_odd = 2 * typed.iter().filter(|typed| **typed).count() >= typed.len().max(1);
-    let general = "list it under `nulls` if it means NULL, or declare the column's type";
+    let general = "if it means NULL, list it under `nulls` and run `lakefeed resync`";
     let advice = spelling_advice(culprit).or(is_odd.then_some(general))?;
     Some(format!("{}: {advice}", quoted(culprit)))
 }

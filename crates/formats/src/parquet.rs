@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use arrow::array::{
     Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray,
     make_array,
@@ -12,6 +12,7 @@ use arrow::datatypes::{
     DataType, Field, FieldRef, Fields, Schema, TimeUnit, TimestampMicrosecondType,
     TimestampNanosecondType,
 };
+use lakefeed_project::ColumnType;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
@@ -21,7 +22,7 @@ use parquet::file::reader::ChunkReader;
 use crate::column::Summary;
 use crate::infer::MOST_FIELDS;
 use crate::shape::{Kind, Node, UTC, map_type};
-use crate::{ColumnNames, Decoded, TableDecoder};
+use crate::{ColumnNames, Decoded, TableDecoder, common_type, widen_array};
 
 const BATCH_BYTES: u64 = 8 << 20;
 const MOST_BATCH_ROWS: u64 = 65_536;
@@ -100,7 +101,7 @@ impl TableDecoder {
         let common = Self::meet(column, array.data_type()).map_err(|reason| anyhow!(reason))?;
         column.become_like(&Node::declared(&common));
         release(column, has_values);
-        Ok(Some(crate::widen_array(&array, &column.data_type().unwrap_or(common))?))
+        Ok(Some(widen_array(&array, &column.data_type().unwrap_or(common))?))
     }
 }
 
@@ -121,16 +122,20 @@ fn cast(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(cast_with_options(array, to, &CastOptions { safe: false, ..Default::default() })?)
 }
 
-/// Casts to a declared type, unless that would round or cut a value.
+/// Casts to a declared type, unless that would round or cut a value, or guess what it means.
 fn exactly(array: &ArrayRef, declared: &DataType) -> Result<ArrayRef> {
     let from = array.data_type();
-    let changed = crate::widen_array(array, declared)?;
-    let is_safe = crate::common_type(from, declared).as_ref() == Some(declared)
-        || *from == DataType::Utf8
+    let (found, wanted) = (ColumnType(from.clone()), ColumnType(declared.clone()));
+    let kind = |of: &DataType| (of.is_numeric(), of.is_temporal(), *of == DataType::Boolean);
+    let is_written_time = *from == DataType::Utf8 && declared.is_temporal();
+    let is_alike = kind(from) == kind(declared) || *declared == DataType::Utf8 || is_written_time;
+    ensure!(is_alike, "expected {wanted}, found {found}");
+    let changed = widen_array(array, declared)?;
+    let is_safe = common_type(from, declared).as_ref() == Some(declared)
+        || is_written_time
         || declared.is_floating();
-    if !is_safe && crate::widen_array(&changed, from)?.as_ref() != array.as_ref() {
-        bail!("{} would change some values", lakefeed_project::ColumnType(declared.clone()));
-    }
+    let survives = is_safe || widen_array(&changed, from)?.as_ref() == array.as_ref();
+    ensure!(survives, "{wanted} would change some values of this {found}");
     Ok(changed)
 }
 

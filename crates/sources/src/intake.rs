@@ -10,9 +10,9 @@ use lakefeed_formats::{
     BinaryDecoder, DecodeOptions, Decoded, Decoder, Dialect, Framing, Message, Split, TableDecoder,
     decoder,
 };
-use lakefeed_project::Format;
+use lakefeed_project::{Decoding, Format};
 use memchr::memchr_iter;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::folders::FolderColumns;
 use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, SourceState};
@@ -22,6 +22,7 @@ const SHAPE: &str = "shape";
 const FOLDER_SHAPE: &str = "folder shape";
 const MESSAGES: &str = "decoder";
 const BINARY_SHAPE: &str = "binary shape";
+const INFERRED_UNDER: &str = "inferred under";
 
 /// What leads the context of a dead letter from an Avro container, before its schema.
 const AVRO_SCHEMA: &str = "avro ";
@@ -36,6 +37,8 @@ pub(crate) struct Intake {
     /// For formats whose records are more than rows.
     messages: Option<Box<dyn Decoder>>,
     binary: BinaryDecoder,
+    /// The settings for reading text that were in force when types were first inferred.
+    inferred_under: Value,
     saved: BTreeMap<&'static str, Value>,
 }
 
@@ -62,10 +65,22 @@ impl Intake {
             folders: TableDecoder::new(&options.table, options, state.get(FOLDER_SHAPE))?,
             messages: has_messages.then(|| decoder(options, state.get(MESSAGES))).transpose()?,
             binary: BinaryDecoder::new(options, state.get(BINARY_SHAPE))?,
+            inferred_under: state.get(INFERRED_UNDER).cloned().unwrap_or(text_settings(options)),
             saved: BTreeMap::new(),
         };
-        intake.save(&mut Checkpoint::default());
+        if state.contains_key(INFERRED_UNDER) {
+            intake.save(&mut Checkpoint::default());
+        }
         Ok(intake)
+    }
+
+    /// Starts to infer afresh if the settings for reading text have changed, and says if it did.
+    pub fn forget_if_stale(&mut self) -> Result<bool> {
+        let is_stale = self.inferred_under != text_settings(&self.options);
+        if is_stale {
+            *self = Self::new(&self.options, &SourceState::new())?;
+        }
+        Ok(is_stale)
     }
 
     /// Puts what it has learned since the last call into a checkpoint.
@@ -74,6 +89,7 @@ impl Intake {
             (SHAPE, self.table.state()),
             (FOLDER_SHAPE, self.folders.state()),
             (BINARY_SHAPE, self.binary.state()),
+            (INFERRED_UNDER, self.inferred_under.clone()),
         ];
         let messages = self.messages.as_ref().map(|decoder| (MESSAGES, decoder.state()));
         for (key, state) in shapes.into_iter().chain(messages) {
@@ -105,7 +121,7 @@ impl Intake {
             DeadLetter {
                 position: format!("{}:{line}", place.name),
                 raw: Bytes::copy_from_slice(records[index]),
-                context: is_csv.then(|| serde_json::json!(framing).to_string()),
+                context: is_csv.then(|| json!(framing).to_string()),
                 ..DeadLetter::default()
             }
         });
@@ -215,4 +231,11 @@ impl Intake {
         self.save(delivery.checkpoint.insert(Checkpoint::default()));
         Ok(delivery)
     }
+}
+
+fn text_settings(options: &DecodeOptions) -> Value {
+    let Decoding {
+        nulls, delimiter, header, skip_rows, encoding, date_format, decimal_comma, ..
+    } = &options.decoding;
+    json!([nulls, delimiter, header, skip_rows, encoding, date_format, decimal_comma])
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use arrow::datatypes::Schema;
 use lakefeed_formats::{DecodeOptions, read_parquet};
 use lakefeed_project::Format;
 use tokio::sync::mpsc;
@@ -146,9 +147,7 @@ impl Reader {
             is_resync: !take(&mut self.start.resync).is_empty(),
         };
         if outbox.is_resync {
-            outbox.begin_replace(self.tables().into_iter(), &Scope::Table);
-            let forget = |(name, entry): (String, Entry)| (entry.stored_as(&name).0, None);
-            outbox.checkpoint.state.extend(self.ledger.drain().map(forget));
+            self.start_over(&mut outbox)?;
         }
         let names: BTreeSet<&str> = files.iter().map(|file| file.name.as_str()).collect();
         self.waiting.retain(|name, _| names.contains(name.as_str()));
@@ -172,6 +171,21 @@ impl Reader {
         self.buffer = Vec::new();
         let waiting = self.waiting.iter().map(|(name, waiting)| format!("{name} {}", waiting.why));
         Ok(Outcome { is_first, listing, warnings: waiting.chain(nothing).collect() })
+    }
+
+    /// Forgets every file, and the inferred types too if text is now read in another way.
+    fn start_over(&mut self, outbox: &mut Outbox) -> Result<()> {
+        if self.intake.forget_if_stale()? {
+            let recreate = |table: &String| {
+                let action = Action::Recreate { schema: Schema::empty().into(), key: Vec::new() };
+                Change { table: table.clone(), action }
+            };
+            outbox.delivery.changes.extend(self.start.schemas.keys().map(recreate));
+        }
+        outbox.begin_replace(self.tables().into_iter(), &Scope::Table);
+        let forget = |(name, entry): (String, Entry)| (entry.stored_as(&name).0, None);
+        outbox.checkpoint.state.extend(self.ledger.drain().map(forget));
+        Ok(())
     }
 
     fn is_due(&self, file: &Found) -> bool {
