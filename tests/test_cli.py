@@ -54,7 +54,7 @@ def test_the_demo_has_live_traffic(project):
     first = shop.value("select count(*) from ods.orders")
     shop.wait_for_rows(f"select count(*) > {first} from ods.orders", [(True,)])
     totals = "select (select sum(revenue) from ads.revenue_by_minute) = (select sum(amount) from dwd.orders)"
-    assert shop.value(totals) is True
+    shop.wait_for_rows(totals, [(True,)])
     assert demo.url in demo.log
     demo.stop(signal.SIGINT)
 

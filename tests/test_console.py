@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import free_port, wait_for
+from harness import free_port, wait_for, wait_until_equal
 
 MARKUP = "<img src=x onerror=alert(1)>"
 expect.set_options(timeout=60_000)
@@ -74,6 +74,7 @@ def test_it_asks_for_the_token_and_markup_stays_text(project, page):
     server = project.start()
     server.post("notes", [{"n": 1, "text": MARKUP}, {"n": MARKUP}])
 
+    wait_until_equal(lambda: server.rows("select * from dws.notes"), [(MARKUP,)])
     page.goto(server.url)
     page.get_by_label("Token").fill("wrong")
     page.get_by_label("Token").press("Enter")

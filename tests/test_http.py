@@ -16,7 +16,6 @@ import requests
 from harness import Project, wait_for, wait_until_equal
 
 SETTINGS = """
-    query_timeout: 3s
     sources:
       events: {type: http, max_body: 100kB, columns: {id: bigint, price: "decimal(20,2)"}}
       salaries: {type: http, columns: {amount: bigint}}
@@ -223,7 +222,6 @@ def test_a_query_can_neither_write_nor_touch_files(shared, tmp_path):
         ("/v1/sql", {}, b'{"query": "select 1", "params": ' + b"[" * 50_000, 400),
         ("/v1/sql", {}, json.dumps({"query": "select " + "(" * 50_000 + "1" + ")" * 50_000}), 400),
         ("/v1/sql", {}, json.dumps({"query": "select 1" + "+1" * 300_000}), 400),
-        ("/v1/sql", {}, json.dumps({"query": "select sum(value % 7) from range(1000000000000)"}), 504),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -232,6 +230,14 @@ def test_a_request_past_a_limit_is_refused_and_harms_nothing(shared, path, heade
     assert reply.status_code == status, reply.text
     assert reply.json()["error"]
     assert shared.rows("select count(*) from ods.events") == [(1,)]
+
+
+def test_a_slow_query_is_ended_and_ingest_goes_on(project):
+    project.settings(SETTINGS, query_timeout="1s")
+    process = project.start()
+    assert query(process, "select sum(value % 7) from range(1000000000000)").status_code == 504
+    assert process.post("events", [{"id": 1}])["accepted"] == 1
+    assert project.value("select count(*) from ods.events") == 1
 
 
 def test_a_body_that_stops_arriving_is_refused(shared):

@@ -53,6 +53,6 @@ def test_prometheus_scrapes_it_and_the_rules_see_a_hold(project, tmp_path):
             unfilled = {"lakefeed_source_lag_seconds", "lakefeed_source_retained_bytes"}
             for panel in json.loads(DASHBOARD.read_text())["panels"]:
                 expression = panel["targets"][0]["expr"]
-                wait_for(lambda shown=expression: ask(shown) or shown in unfilled, expression, timeout=20)
+                wait_for(lambda shown=expression: ask(shown) or shown in unfilled, expression)
         finally:
             prometheus.terminate()

@@ -150,6 +150,10 @@ def test_the_token_decides_what_a_session_sees(server):
 def test_psql_lists_and_describes(server):
     assert {"dws|total|table|lakefeed", "ods|items|table|lakefeed"} <= set(server.psql(r"\d"))
     assert server.psql(r"\d dws.total") == ["items|bigint|||", "dearest|numeric(12,2)|||"]
+    assert server.psql(r"\d+ dws.total")[0].startswith("items|bigint|")
+    assert server.psql(r"\dt+ dws.*")[0].startswith("dws|total|")
+    assert server.psql(r"\l")[0].startswith("lakefeed|lakefeed|UTF8|")
+    assert server.psql(r"select E'a\';b' -- ;") == ["a';b"]
     assert "dws|lakefeed" in server.psql(r"\dn")
     assert server.psql("select name from ods.items order by id; show server_version") == [
         "it's",

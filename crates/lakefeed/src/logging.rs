@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::IsTerminal;
+use std::sync::OnceLock;
 
 use chrono::{SecondsFormat, Utc};
 use serde_json::json;
@@ -14,7 +15,25 @@ use tracing_subscriber::registry::LookupSpan;
 
 use crate::cli::LogFormat;
 
+static FORMAT: OnceLock<LogFormat> = OnceLock::new();
+
+/// Prints a command's message, at whatever level the log is.
+pub fn say(message: &str) {
+    let level = match message.split_once(": ") {
+        Some(("error", _)) => "ERROR",
+        Some(("warning", _)) => "WARN",
+        _ => "INFO",
+    };
+    match FORMAT.get() {
+        Some(LogFormat::Json) => {
+            eprintln!("{}", json!({"time": now(), "level": level, "message": message}))
+        }
+        _ => eprintln!("{message}"),
+    }
+}
+
 pub fn start(format: LogFormat) {
+    FORMAT.get_or_init(|| format);
     let filter = EnvFilter::try_from_env("LAKEFEED_LOG");
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter.unwrap_or_else(|_| EnvFilter::new("error,lakefeed=info")))

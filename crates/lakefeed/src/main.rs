@@ -96,7 +96,7 @@ fn explain(error: &anyhow::Error) -> Outcome {
     if error.is::<output::ReaderLeft>() {
         return Outcome::Done;
     }
-    eprintln!("error: {error:#}");
+    logging::say(&format!("error: {error:#}"));
     if error.is::<ProjectError>() || error.is::<lakefeed_engine::Invalid>() {
         Outcome::Invalid
     } else {

@@ -9,6 +9,7 @@ use lakefeed_engine::{Outcome, Report};
 use lakefeed_server::{Layout, RowEncoder};
 
 use crate::cli::Format;
+use crate::logging;
 use crate::table::TableEncoder;
 
 /// Rows as they arrive.
@@ -35,7 +36,7 @@ pub fn report(report: Report, format: Format) -> Result<Outcome> {
         writeln!(std::io::stdout(), "{text}").ok();
     }
     for message in report.messages {
-        eprintln!("{message}");
+        logging::say(&message);
     }
     Ok(report.outcome)
 }

@@ -27,6 +27,7 @@ pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = (Piece, &str)> {
                 None if *close == "\n" => (Piece::Comment, text.len()),
                 None => (Piece::Unclosed, text.len()),
             },
+            None if text.starts_with("E'") || text.starts_with("e'") => escaped_string(text),
             None if in_word(first) => {
                 (Piece::Code, text.find(|c| !in_word(c)).unwrap_or(text.len()))
             }
@@ -36,6 +37,19 @@ pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = (Piece, &str)> {
         text = rest;
         Some((piece, head))
     })
+}
+
+/// In `E'...'` a backslash escapes the next character, and a quote may also be doubled.
+fn escaped_string(text: &str) -> (Piece, usize) {
+    let mut position = "E'".len();
+    loop {
+        match text.as_bytes().get(position..) {
+            Some([b'\\', ..] | [b'\'', b'\'', ..]) => position += 2,
+            Some([b'\'', ..]) => return (Piece::Quoted, position + 1),
+            Some([_, ..]) => position += 1,
+            _ => return (Piece::Unclosed, text.len()),
+        }
+    }
 }
 
 /// The pieces that carry meaning.

@@ -19,7 +19,8 @@ use crate::postgres::state::setting;
 /// Separates a column's name from the number that makes it unique, as DataFusion requires.
 const MARK: char = '\u{1}';
 
-/// Functions, and the SQL that stands for them. `$1` is the first argument.
+/// Functions, and the SQL that stands for them. `$1` is the first argument. The catalog's arrays
+/// hold privileges and options, which are all NULL.
 const FUNCTIONS: [(&str, &str); 9] = [
     (
         "current_database current_catalog current_user session_user user pg_get_userbyid",
@@ -35,7 +36,11 @@ const FUNCTIONS: [(&str, &str); 9] = [
          has_column_privilege has_any_column_privilege has_database_privilege",
         "true",
     ),
-    ("pg_get_expr obj_description col_description shobj_description", "cast(null as text)"),
+    (
+        "pg_get_expr obj_description col_description shobj_description pg_size_pretty \
+         array_to_string array_length",
+        "cast(null as text)",
+    ),
     (
         "quote_ident",
         r#"case when $1 ~ '^[a-z_][a-z0-9_]*$' then $1 else '"' || replace($1, '"', '""') || '"' end"#,
@@ -48,7 +53,7 @@ fn replacement(function: &str) -> Option<&'static str> {
 }
 
 pub(super) fn is_session_function(name: &str) -> bool {
-    name == "current_setting" || replacement(name).is_some()
+    name == "current_setting" || (replacement(name).is_some() && !name.starts_with("array_"))
 }
 
 pub(super) fn shown_name(name: &str) -> &str {

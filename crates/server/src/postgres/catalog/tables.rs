@@ -43,7 +43,8 @@ const TABLES: [(&str, &str); 17] = [
     ),
     (
         "pg_database",
-        "#oid datname #datdba #encoding datcollate datctype ?datistemplate ?datallowconn",
+        "#oid datname #datdba #encoding datcollate datctype ?datistemplate ?datallowconn \
+         datlocprovider datlocale daticulocale daticurules datacl",
     ),
     ("pg_roles", "#oid rolname ?rolsuper ?rolcanlogin"),
     ("pg_settings", "name setting"),
@@ -196,7 +197,7 @@ fn rows(table: &str, relations: &[Relation]) -> Vec<Value> {
             .collect(),
         "pg_database" => vec![json!({
             "oid": 1, "datname": DATABASE, "datdba": OWNER_OID, "encoding": 6, "datcollate": "C",
-            "datctype": "C", "datallowconn": true,
+            "datctype": "C", "datlocprovider": "c", "datallowconn": true,
         })],
         "pg_roles" => vec![json!({"oid": OWNER_OID, "rolname": DATABASE, "rolcanlogin": true})],
         "pg_settings" => {
