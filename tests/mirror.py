@@ -98,7 +98,7 @@ class Relay:
         self._silenced.update(self._sockets)
 
     def hold_after(self, byte_count):
-        """Pauses each connection that carries this many more bytes, as a copy does, until `release`."""
+        """Pauses the first connection to carry this many more bytes, as a copy does, until `release`."""
         self.holding.clear()
         self._released = threading.Event()
         self._allowance = Counter(), byte_count
@@ -128,8 +128,9 @@ class Relay:
                     carried, limit = allowance
                     carried[source] += len(data)
                     if carried[source] > limit:
+                        self._allowance, released = None, self._released
                         self.holding.set()
-                        self._released.wait()
+                        released.wait()
                 if source not in self._silenced:
                     destination.sendall(data)
         if source not in self._silenced:

@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import psycopg
 import pymysql
@@ -157,6 +158,8 @@ def test_a_table_is_added_while_the_others_flow(mirror, relay):
     mirror.execute(ITEMS)
     mirror.execute(BULK.replace("bulk", "waiting"))
     mirror.select(["items", "bul*"], url=relay.url(mirror.database))
+    # So little that the changes which wait for the copy go to disk.
+    mirror.project.settings(memory="128MB")
     mirror.start()
     mirror.wait_until_equal("items", "id, name")
     relay.hold_after(HALF_A_COPY)
@@ -164,7 +167,8 @@ def test_a_table_is_added_while_the_others_flow(mirror, relay):
     wait_for(relay.holding.is_set, "the copy to be half done")
 
     mirror.execute("""
-        update bulk set n = 1 where id in (0, 9999); delete from bulk where id in (1, 9998);
+        update bulk set n = id; update bulk set n = n + 1 where id % 3 > 0;
+        delete from bulk where id in (1, 9998);
         update bulk set id = 20000 where id = 2; insert into items values (4, 'meanwhile')
     """)
     mirror.wait_until_equal("items", "id, name")
@@ -327,6 +331,17 @@ def test_verify_finds_unlogged_changes_and_repairs_them(mirror):
     assert mirror.rows("select n from dws.total") == [(0,)]
 
 
+@pytest.mark.parametrize("mirror", ["postgres"], indirect=True)
+def test_resync_of_a_stopped_table_fails_with_the_reason(mirror):
+    mirror.execute(ITEMS)
+    mirror.select(["items"])
+    mirror.project.run_once()
+    mirror.execute("drop table items")
+    assert "no such table" in mirror.project.run("resync", "ods.items", "--yes", status=1).stderr
+    mirror.start()
+    assert "no such table" in mirror.project.run("resync", "ods.items", "--yes", status=1, timeout=60).stderr
+
+
 def test_a_missing_table_stops_alone(mirror):
     mirror.execute(ITEMS)
     mirror.select(["items", "absent"])
@@ -352,9 +367,9 @@ TOTAL = 2 * ACCOUNTS * 100
 
 @contextlib.contextmanager
 def transfers(database, workers=3):
-    """Moves money between accounts in two tables until the block ends. Yields a count of commits."""
+    """Moves money between accounts in two tables until the block ends. Yields their controls."""
     stop = threading.Event()
-    done = Counter()
+    traffic = SimpleNamespace(commits=0, paused=False)
 
     def work(seed):
         chance = random.Random(seed)
@@ -363,6 +378,8 @@ def transfers(database, workers=3):
             with contextlib.suppress(psycopg.Error, pymysql.Error), database.connect() as connection:
                 cursor = connection.cursor()
                 while not stop.wait(0.005):
+                    if traffic.paused:
+                        continue
                     payer, payee, amount = (
                         chance.randrange(50),
                         chance.randrange(ACCOUNTS),
@@ -375,13 +392,13 @@ def transfers(database, workers=3):
                     else:
                         cursor.execute(f"insert into savings values ({chance.getrandbits(62)}, {amount}, '')")
                     cursor.execute("commit" if amount % 9 else "rollback")
-                    done["commits"] += 1
+                    traffic.commits += 1
 
     threads = [threading.Thread(target=work, args=[seed]) for seed in range(workers)]
     for thread in threads:
         thread.start()
     try:
-        yield done
+        yield traffic
     finally:
         stop.set()
         for thread in threads:
@@ -399,14 +416,14 @@ def test_transfers_keep_their_total_through_kills_and_restarts(mirror, relay):
     mirror.project.model("dws.total", f"select sum(balance) as total from ({both})")
     server = mirror.database.server
 
-    def go_on(done):
+    def go_on(traffic):
         """Waits until the lake shows work that was done from now on."""
-        target = done["commits"] + 50
-        wait_for(lambda: done["commits"] >= target, "more transfers")
+        target = traffic.commits + 50
+        wait_for(lambda: traffic.commits >= target, "more transfers")
         [(rows,)] = mirror.execute("select count(*) from savings")
         mirror.expect(f"select count(*) >= {rows} from ods.savings", [(True,)])
 
-    with transfers(mirror.database) as done:
+    with transfers(mirror.database) as traffic:
         relay.hold_after(HALF_A_COPY)
         mirror.start()
         wait_for(relay.holding.is_set, "the copy to be half done")
@@ -418,27 +435,31 @@ def test_transfers_keep_their_total_through_kills_and_restarts(mirror, relay):
         wait_for(relay.holding.is_set, "the copy to be half done")
         server.restart()
         relay.release()
-        go_on(done)
+        go_on(traffic)
         for _ in range(3):
             mirror.process.kill()
             mirror.start()
-            go_on(done)
+            go_on(traffic)
+        # The pause makes sure that the relay holds the copy and not the log.
+        traffic.paused = True
         relay.hold_after(HALF_A_COPY)
         resync = mirror.project.start("resync", "ods.checking", "--yes", wait=False)
         wait_for(relay.holding.is_set, "the second copy to be half done")
-        go_on(done)
+        traffic.paused = False
+        go_on(traffic)
         relay.release()
         assert resync.popen.wait() == 0, resync.log
         server.restart()
-        go_on(done)
+        go_on(traffic)
         server.stop()
         server.start()
-        go_on(done)
+        go_on(traffic)
 
     for table in ("checking", "savings"):
         mirror.wait_until_equal(table, "id, balance")
+    mirror.expect("select state from system.tables where name = 'dws.total'", [("current",)])
     totals = Counter()
-    for (snapshot,) in mirror.rows("select snapshot_id from system.snapshots"):
+    for (snapshot,) in mirror.rows("select snapshot_id from system.snapshots order by 1"):
         query = {"query": "select total from dws.total", "at": str(snapshot)}
         reply = mirror.process.request("POST", "/v1/sql", json=query)
         # Only the snapshots before the first copy lack the model.

@@ -200,6 +200,19 @@ def test_a_server_restored_to_the_past_is_refused(own_mirror):
     refuses_then_resyncs(mirror, "was restored")
 
 
+def test_a_promotion_that_keeps_the_slot_needs_no_copy(own_mirror):
+    mirror, server = own_mirror, own_mirror.database.server
+    copied_items(mirror)
+    mirror.execute("insert into items values (3, 'old timeline')")
+    server.stop()
+    server.write("data/standby.signal", b"")
+    server.start()
+    server.execute("select pg_promote()")
+    for row in (4, 5):
+        mirror.execute(f"insert into items values ({row}, 'new timeline')")
+        assert "copying" not in mirror.sync("items", "id, name")
+
+
 def test_transactions_apply_in_commit_order_across_restarts(mirror):
     copied_items(mirror)
     with mirror.database.connect() as early:

@@ -56,6 +56,16 @@ impl<D: Driver> Database<D> {
         let tables: Vec<_> = selected.iter().flat_map(|target| target.tables.clone()).collect();
         let mut problems = driver.check(reader, &tables, by_log).await?;
         let mut add = |message, hint, warning| problems.push(Problem { message, hint, warning });
+        if by_log && self.settings.every.is_some() {
+            add("`every` has no effect in `mode: cdc`".into(), None, true);
+        }
+        for (pattern, entry) in self.settings.entries() {
+            if self.settings.mode != Mode::Cursor
+                && (entry.cursor.is_some() || entry.overlap.is_some())
+            {
+                add(format!("{pattern}: `cursor` and `overlap` need `mode: cursor`"), None, true);
+            }
+        }
         if selected.is_empty() {
             add("no table matches `tables`".into(), None, true);
         }
