@@ -11,12 +11,12 @@ from decimal import Decimal
 import fastavro
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
-from servers.s3 import Proxy
 
 from harness import wait_for
 from harness.agreement import assert_readers_agree
 from harness.readers import read_with_pyiceberg
 from serializers import avro, record
+from servers.s3 import Proxy
 
 ITEM = record("Item", id="long", name="string")
 REASONS = "select reason from system.dead_letters order by rejected_at"
@@ -138,6 +138,24 @@ def test_damaged_messages_leave_no_trace_in_their_neighbours(project, topic, reg
     assert len(reasons) == 200
     assert "field `name`: the text is not UTF-8" in reasons
     assert any("the registry does not have it" in reason for reason in reasons)
+
+
+def test_values_that_readers_could_not_show_are_rejected(project):
+    schema = record(
+        "Item",
+        day=logical("int", "date"),
+        at=logical("long", "timestamp-micros"),
+        map={"type": "map", "values": "int"},
+    )
+    project.write("item.avsc", json.dumps(schema))
+    project.settings(sources={"items": {"type": "http", "format": "avro", "schema_file": "item.avsc"}})
+    good = {"day": 0, "at": 0, "map": {"a": 1, "b": 2}}
+    bodies = [datum(schema, good | change) for change in [{}, {"day": 2**31 - 1}, {"at": 2**63 - 1}]]
+    process = project.start()
+    for body in [*bodies, bodies[0].replace(b"b", b"a")]:
+        process.request("POST", "/v1/ingest/items", data=body).raise_for_status()
+    assert process.rows("select field from system.dead_letters order by 1") == [("at",), ("day",), ("map",)]
+    assert process.rows("select count(*) from ods.items") == [(1,)]
 
 
 def test_a_registry_outage_is_waited_out(project, topic, registry):

@@ -95,7 +95,7 @@ def test_a_stray_holds_nothing_and_accept_lets_a_jump_through(project, topic):
 
     shop.send([*orders(range(901, 950), spell=str), *orders(range(300, 310))])
     wait_until_equal(lambda: process.rows("select count(*) from ods.orders"), [(310,)])
-    assert process.rows("select state from system.tables where name = 'ads.sales'") == [("held",)]
+    project.wait_for_rows("select state from system.tables where name = 'ads.sales'", [("held",)])
     assert process.rows(DASHBOARD) == clean(300)
     project.run("accept", "ods.orders")
     wait_until_equal(lambda: process.rows(DASHBOARD), clean(310))

@@ -44,7 +44,7 @@ def test_posted_events_reach_the_dashboard_and_faults_do_not(project):
     def post_faulty(fault):
         faulty = make_events(300, "--fault", fault)
         process.post("events", faulty)
-        assert process.rows("select state from system.tables where name = 'ads.categories'") == [("held",)]
+        project.wait_for_rows("select state from system.tables where name = 'ads.categories'", [("held",)])
         assert process.rows(DASHBOARD) == dashboard(sent)
         sent.extend(faulty)
 

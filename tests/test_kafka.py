@@ -181,6 +181,13 @@ def test_a_bad_message_is_kept_with_its_place(project, topic):
     assert project.value("select count(*) from system.dead_letters") == 0
 
 
+def test_json_behind_a_schema_id(project, topic):
+    read(project, topic)
+    topic.send([b'\0\0\0\0\x07{"id": 1}', *events([2])])
+    project.run_once()
+    assert ids(project) == [1, 2]
+
+
 def test_one_debezium_topic_fills_several_tables(project, topic):
     def change(table, op, row):
         images = {"before": row, "after": None} if op == "d" else {"before": None, "after": row}

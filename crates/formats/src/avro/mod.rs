@@ -8,10 +8,11 @@ use arrow::datatypes::{DataType, Decimal128Type, DecimalType};
 
 use self::schema::{Schema, Type, TypeId};
 use crate::binary::column::Column;
-use crate::binary::wire::{DEEPEST_NESTING, Fault, Read, array, take, unscaled, zigzag};
+use crate::binary::wire::{
+    DEEPEST_NESTING, FARTHEST_DAYS, Fault, Read, array, take, unscaled, zigzag,
+};
 use crate::binary::{Layout, SourceField};
-
-const MICROS_PER_DAY: i64 = 86_400_000_000;
+use crate::time::DAY_MICROS;
 
 /// One writer's schema.
 pub(crate) struct AvroLayout {
@@ -41,7 +42,11 @@ impl AvroLayout {
         match &self.schema.types[id] {
             Type::String => column.push_text(sized(input, None)?)?,
             Type::Long => column.push_64(zigzag(input)? as u64),
-            Type::Int | Type::Date => {
+            Type::Date => match zigzag(input)? {
+                days if days.unsigned_abs() <= FARTHEST_DAYS => column.push_32(days as u32),
+                days => return Err(Fault::new(format!("{days} is out of range for a date"))),
+            },
+            Type::Int => {
                 let value = i32::try_from(zigzag(input)?);
                 column.push_32(value.map_err(|_| Fault::new("an int is out of range"))? as u32);
             }
@@ -214,6 +219,7 @@ fn micros(count: i64, unit_nanos: i64, data_type: &DataType) -> Read<i64> {
     };
     let is_time = matches!(data_type, DataType::Time64(_));
     micros
-        .filter(|micros| !is_time || (0..MICROS_PER_DAY).contains(micros))
+        .filter(|micros| (micros / DAY_MICROS).unsigned_abs() <= FARTHEST_DAYS)
+        .filter(|micros| !is_time || (0..DAY_MICROS).contains(micros))
         .ok_or_else(|| Fault::new(format!("{count} is out of range for a time")))
 }

@@ -9,6 +9,9 @@ use arrow::error::ArrowError;
 
 use super::wire::{Fault, Read};
 
+/// So many keys are quicker to compare in pairs than to hash.
+const FEW_KEYS: usize = 12;
+
 pub(crate) struct Column {
     data_type: DataType,
     valid: NullBufferBuilder,
@@ -139,7 +142,30 @@ impl Column {
 
     /// Ends a list or map with the items that its child was given since the last one.
     pub fn end_items(&mut self) -> Read<()> {
-        self.end_at(self.children[0].len)
+        let (start, items) = (self.offsets[self.len] as usize, &self.children[0]);
+        // Other engines refuse a whole file for one such map.
+        if matches!(self.data_type, DataType::Map(..)) && items.children[0].repeats_from(start) {
+            return Err(Fault::new("the map has a key twice"));
+        }
+        self.end_at(items.len)
+    }
+
+    fn repeats_from(&self, start: usize) -> bool {
+        let value = |row: usize| -> (i128, &[u8]) {
+            match self.storage() {
+                Storage::Bits => (self.bits.get_bit(row).into(), &[]),
+                Storage::Narrow => (self.narrow[row].into(), &[]),
+                Storage::Wide => (self.wide[row].into(), &[]),
+                Storage::Decimals => (self.decimals[row], &[]),
+                _ => (0, &self.bytes[self.offsets[row] as usize..self.offsets[row + 1] as usize]),
+            }
+        };
+        if self.len - start <= FEW_KEYS {
+            return (start..self.len)
+                .any(|row| (start..row).any(|other| value(other) == value(row)));
+        }
+        let mut seen = hashbrown::HashSet::with_capacity(self.len - start);
+        !(start..self.len).all(|row| seen.insert(value(row)))
     }
 
     #[inline]

@@ -47,6 +47,9 @@ impl std::error::Error for Fault {}
 /// The deepest nesting of a schema or a value.
 pub(crate) const DEEPEST_NESTING: usize = 30;
 
+/// About 250,000 years on either side of 1970. No calendar library can print what lies beyond.
+pub(crate) const FARTHEST_DAYS: u64 = 91_000_000;
+
 #[cold]
 fn cut_short() -> Fault {
     Fault::new("the message ends in the middle of a value")

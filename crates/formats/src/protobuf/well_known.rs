@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Raw, next_field};
 use crate::binary::column::Column;
 use crate::binary::instant;
-use crate::binary::wire::{Fault, Read, unscaled};
+use crate::binary::wire::{FARTHEST_DAYS, Fault, Read, unscaled};
 
 #[derive(Clone, Copy)]
 pub(super) enum WellKnown {
@@ -54,7 +54,8 @@ impl WellKnown {
                 let [seconds, nanos] = small_fields(bytes)?.map(|raw| raw.number as i64);
                 let micros =
                     seconds.checked_mul(1_000_000).and_then(|m| m.checked_add(nanos / 1000));
-                let micros = micros.filter(|_| (0..1_000_000_000).contains(&nanos));
+                let is_near = (seconds / 86_400).unsigned_abs() <= FARTHEST_DAYS;
+                let micros = micros.filter(|_| is_near && (0..1_000_000_000).contains(&nanos));
                 column.push_64(micros.ok_or_else(|| invalid("timestamp"))? as u64);
                 return Ok(());
             }
