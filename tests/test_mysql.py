@@ -405,20 +405,31 @@ def test_several_replication_domains(project, db):
     assert_equal(project, db)
 
 
+PARTS = """
+    create table parts (id int primary key, item int,
+        constraint owner foreign key (item) references items (id) on delete cascade on update set null);
+    insert into parts values (1, 1), (2, 2), (3, 3)"""
+
+
+@only_mysql
+def test_cascades_that_the_server_logs_need_no_warning(project, db):
+    first_copy(project, db, f"{ITEMS}; {PARTS}", ["items", "parts"])
+    done = project.run("check")
+    assert "foreign key" not in done.stdout + done.stderr
+    db.execute("delete from items where id = 1; update items set id = 20 where id = 2")
+    assert catch_up(project) == set()
+    assert project.rows("select id, item from ods.parts order by id") == [(2, None), (3, 3)]
+
+
 def test_cascades_are_warned_of_and_found(project, flavour, tmp_path):
     with MySqlServer(flavour, tmp_path / "server", ["--loose-innodb-native-foreign-keys"]) as server:
         db = server.create_database()
-        children = """
-            create table parts (id int primary key, item int,
-                constraint owner foreign key (item) references items (id) on delete cascade);
-            insert into parts values (1, 1), (2, 2)"""
-        first_copy(project, db, f"{ITEMS}; {children}", ["items", "parts"])
+        first_copy(project, db, f"{ITEMS}; {PARTS}", ["items", "parts"])
         done = project.run("check")
         assert "foreign key `owner`" in done.stdout + done.stderr
         db.execute("delete from items where id = 1")
         project.run("verify", "--source", status=3)
-        project.run("verify", "--source", "--repair", status=None)
-        project.run_once()
+        project.run("verify", "--source", "--repair")
         assert_equal(project, db, "parts")
 
 

@@ -109,7 +109,9 @@ impl Definition {
         let is_stored_as_written = |text: &String| match kind {
             Kind::Text => {
                 let plain = text.is_ascii() && !text.contains('\\') && !text.ends_with(' ');
-                plain && (labels.is_empty() || labels.contains(&text))
+                // A number may be a label's place and not its text.
+                let is_label = labels.contains(&text) && text.parse::<u64>().is_err();
+                plain && (labels.is_empty() || is_label)
             }
             Kind::Double => numbers.is_empty(),
             Kind::DateTime { .. } => !text.contains('.'),
@@ -253,6 +255,7 @@ mod tests {
             ("add a varchar(300) not null, add b bool default true", "id note a= b=1"),
             ("add a enum('x','y') default 'y' comment 'z'", "id note a=y"),
             ("add a enum('x','y') default 'Y'", "copy"),
+            ("add a enum('2','1') default 1", "copy"),
             ("add a decimal(5,2) default 1.005", "copy"),
             ("add a int default 1.5", "copy"),
             ("add a datetime default current_timestamp", "copy"),
