@@ -85,16 +85,11 @@ impl Models {
     }
 
     fn record_refusals(&self, world: &World, commit: &mut Commit) {
-        if !self.has_applied {
-            return;
-        }
         let (stored, refused) = (world.head.state(REFUSED.namespace), self.refusals());
-        commit.state.extend(
-            stored
-                .keys()
-                .filter(|name| !refused.contains_key(*name))
-                .map(|name| REFUSED.remove(name)),
-        );
+        // A process that serves one command knows only the files that this has applied.
+        let judged = stored.keys().filter(|name| self.has_applied || self.is_applied(name));
+        let mended = judged.filter(|name| !refused.contains_key(*name));
+        commit.state.extend(mended.map(|name| REFUSED.remove(name)));
         let new = refused
             .iter()
             .filter(|(name, problem)| stored.get(*name).is_none_or(|old| **old != **problem));
