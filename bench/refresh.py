@@ -1,9 +1,10 @@
 """TPC-H at scale 1: the 22 queries as models, while 0.1% of the orders and their line items change.
 
 A change gives 1,500 scattered orders and their line items other values in every column but the key.
-Lakefeed is a running process. Its total is from sending the change by HTTP until all 22 models are
-committed, and its time for one query is that model's `refresh_seconds`. DuckDB holds the tables in
-memory and runs the queries again; the time it takes to apply the change is left out.
+Lakefeed is a running process that gets the two tables' changes one after the other by HTTP. Its total
+runs from each request until all 22 models are committed. Its time for one query is that model's
+`refresh_seconds` over both; the three queries that read neither table are left out of the mean.
+DuckDB holds the tables in memory and runs the queries again, and applying the change is not timed.
 """
 
 import io
@@ -11,7 +12,6 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -38,29 +38,29 @@ def generate(scale: float, folder: Path) -> None:
             db.execute(f"copy {table} to '{folder / table}' ({options})")
 
 
-def change(db: duckdb.DuckDBPyConnection, process: Process, number: int) -> float:
-    """Applies one change to both systems, and returns the seconds until the models are current."""
-    bodies = {}
+def change(db: duckdb.DuckDBPyConnection, process: Process, number: int) -> dict[str, float]:
+    """Applies one change to both systems. Returns Lakefeed's total, and each affected model's time."""
+    seconds: dict[str, float] = defaultdict(float)
     for table, key in CHANGED.items():
         rows = tpch.changed_rows(db, table, f"hash({key}) % 1000 = {number}")
         db.execute(f"create or replace table changed as {rows}")
         tpch.upsert(db, table, "changed")
         body = io.BytesIO()
         pq.write_table(db.table("changed").to_arrow_table(), body)
-        bodies[table] = body.getvalue()
-    started = time.perf_counter()
-    send_together(process, bodies)
-    wait_until_current(process, 22)
-    return time.perf_counter() - started
 
-
-def send_together(process: Process, bodies: dict[str, bytes]) -> None:
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(send, process), bodies, bodies.values()))
+        started = time.perf_counter()
+        send(process, table, body.getvalue())
+        wait_until_current(process, 22)
+        seconds[TOTAL] += time.perf_counter() - started
+        took = dict(process.rows("select name, refresh_seconds from system.tables"))
+        for model, query in tpch.queries(db).items():
+            if f"ods.{table}" in tpch.over_source_tables(query):
+                seconds[model] += took[model]
+    return seconds
 
 
 def main() -> None:
-    options = parser(__doc__, runs=5, warmups=3).parse_args()
+    options = parser(__doc__, runs=3, warmups=2).parse_args()
     data = cached(f"bench-refresh-{options.scale}", partial(generate, options.scale))
     db = duckdb_connection("tpch")
     for table in tpch.KEYS:
@@ -91,21 +91,22 @@ def main() -> None:
 
         for run in range(-options.warmups, options.runs):
             seconds = change(db, process, run + options.warmups)
-            print(f"{'change' if run >= 0 else 'warm-up'}: {seconds:.3f} s")
+            print(f"{'change' if run >= 0 else 'warm-up'}: {seconds[TOTAL]:.3f} s")
             if run < 0:
                 continue
-            ours[TOTAL].append(seconds)
-            took = dict(process.rows("select name, refresh_seconds from system.tables"))
+            for name, took in seconds.items():
+                ours[name].append(took)
             for model, query in queries.items():
                 started = time.perf_counter()
                 answer = db.sql(query).fetchall()
                 theirs[model].append(time.perf_counter() - started)
-                ours[model].append(took[model])
                 assert_same_answer(process, model, answer)
             theirs[TOTAL].append(sum(theirs[model][-1] for model in queries))
         peak_bytes = peak_memory(process.popen.pid)
 
-    ratios = report({name: (ours[name], theirs[name]) for name in [*queries, TOTAL]}, "DuckDB")
+    ratios = report(
+        {name: (ours[name], theirs[name]) for name in [*queries, TOTAL] if name in ours}, "DuckDB"
+    )
     print(
         f"\nGeometric mean of the queries: {statistics.geometric_mean(ratios[:-1]):.1f}x. All answers agree."
     )
