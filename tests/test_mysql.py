@@ -151,13 +151,15 @@ def test_a_row_larger_than_a_packet(project, db):
 
 
 def test_each_character_reads_as_the_server_reads_it(project, db):
-    charsets = "big5 cp932 eucjpms euckr gb2312 gbk sjis ujis ucs2 utf16le greek koi8r latin1 swe7".split()
+    charsets = ["big5", "cp932", "eucjpms", "euckr", "gb2312", "gbk", "sjis", "ujis"]
+    charsets += ["ucs2", "utf16le", "greek", "koi8r", "latin1", "swe7"]
     columns = ", ".join(f"in_{name} mediumtext character set {name}" for name in charsets)
     first_copy(project, db, f"create table items (id int primary key, {columns})")
     text = "".join(chr(code) for code in range(1, 0xFFFF) if not 0xD800 <= code < 0xE000)
     values = ", ".join(f"convert(@text using {name})" for name in charsets)
     db.execute(f"""
-        set sql_mode = '', @text = _utf8mb4 x'{text.encode().hex()}'; insert into items values (1, {values})""")
+        set sql_mode = '', @text = _utf8mb4 x'{text.encode().hex()}';
+        insert into items values (1, {values})""")
     assert catch_up(project) == set()
     assert_equal(project, db)
 
