@@ -30,7 +30,7 @@ COUNTS = """
     from table(hop(table ods.bid, descriptor(date_time), interval '2' second, interval '10' second))
     group by window_start, window_end, auction"""
 
-# Flink cannot put a window function over a changing result, so it has no query 6.
+# Query 6 puts a window function over a changing result, and is run in Lakefeed only.
 NOT_IN_FLINK = {"q06"}
 FLINK_QUERIES = {
     "q05": f"""
