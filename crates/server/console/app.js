@@ -1,7 +1,7 @@
 // Picks the page from the address, asks for the token, and keeps the page up to date.
 
 import { Unauthorized, get, useToken } from "./api.js";
-import { card, code, html } from "./dom.js";
+import { card, code, html, messageOf } from "./dom.js";
 import { lettersPage } from "./pages/letters.js";
 import { overviewPage } from "./pages/overview.js";
 import { queryPage } from "./pages/query.js";
@@ -13,8 +13,8 @@ const REFRESH_MS = 1500;
 // A page fills its container. It may return a function that brings the content up to date.
 const PAGES = { table: tablePage, query: queryPage, letters: lettersPage, runs: runsPage };
 
-const main = document.querySelector("main");
-const trouble = document.querySelector("#trouble");
+const part = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
+const [main, trouble] = [part("main"), part("#trouble")];
 
 async function show() {
   if (location.hash.startsWith("#token=")) {
@@ -22,7 +22,7 @@ async function show() {
     history.replaceState(null, "", "#/");
   }
   const [name = "", ...parts] = location.hash.slice(2).split("/").map(decodeURIComponent);
-  for (const link of document.querySelectorAll("nav a")) {
+  for (const link of part("nav").querySelectorAll("a")) {
     link.ariaCurrent = link.hash === `#/${name === "table" ? "" : name}` ? "page" : null;
   }
   const container = html("div", { class: "page" });
@@ -35,7 +35,7 @@ async function show() {
     try {
       if (!refresh) {
         const project = await get("v1", "console", "project");
-        document.querySelector("#project").textContent = project.name;
+        part("#project").textContent = project.name;
         const page = Object.hasOwn(PAGES, name) ? PAGES[name] : overviewPage;
         refresh = (await page(container, project, ...parts)) ?? (() => {});
       }
@@ -44,7 +44,7 @@ async function show() {
     } catch (error) {
       if (error instanceof Unauthorized) return askForToken(error.message);
       const lost = error instanceof TypeError ? "Lakefeed does not answer, so this page may be out of date: " : "";
-      Object.assign(trouble, { hidden: !container.isConnected, textContent: lost + error.message });
+      Object.assign(trouble, { hidden: !container.isConnected, textContent: lost + messageOf(error) });
     }
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
   }

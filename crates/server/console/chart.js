@@ -11,7 +11,7 @@ function ticks(values) {
   const high = values.reduce((a, b) => Math.max(a, b), 0);
   const rough = (high - low || 1) / 4;
   const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
   const first = Math.floor(low / step);
   const steps = Math.max(Math.ceil(high / step) - first, 1);
   return Array.from({ length: steps + 1 }, (_, index) => (first + index) * step);
@@ -59,7 +59,8 @@ function bars(xs, series, y, width) {
 export function chart(xs, allSeries, width = 560) {
   const series = allSeries.slice(0, MOST_SERIES);
   const marks = ticks(series.flatMap(({ values }) => values).filter(Number.isFinite));
-  const y = (value) => TOP + ((marks.at(-1) - value) / (marks.at(-1) - marks[0])) * (HEIGHT - TOP - BOTTOM);
+  const [low, high] = [Math.min(...marks), Math.max(...marks)];
+  const y = (value) => TOP + ((high - value) / (high - low)) * (HEIGHT - TOP - BOTTOM);
   const rules = marks.map((mark) => [
     svg("path", { class: "rule", d: `M${LEFT} ${y(mark)}H${width - RIGHT}` }),
     svg("text", { x: LEFT - 8, y: y(mark) + 4, "text-anchor": "end" }, compact(mark)),

@@ -30,6 +30,8 @@ export function update(container, ...children) {
   all(".scroll").forEach((box, index) => (box.scrollLeft = scrolled[index] ?? 0));
 }
 
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
 export const route = (...parts) => "#/" + parts.map(encodeURIComponent).join("/");
 export const tableLink = (name) => html("a", { href: route("table", name) }, name);
 export const note = (text) => html("p", { class: "muted" }, text);
@@ -78,6 +80,7 @@ function cell(value) {
   return typeof value === "object" && !isNumber(value) ? JSON.stringify(value) : String(value);
 }
 
+/** @param {(index: number) => string | false | null} rowClass */
 export function grid(headers, rows, rowClass = () => null) {
   const align = headers.map((_, column) => (rows.some((row) => isNumber(row[column])) ? "number" : null));
   const line = (tag, values, attributes = {}) =>
@@ -100,6 +103,7 @@ export function bytes(number) {
 export const cause = (detail) => detail?.split(/\n|, such as \{/)[0];
 
 export function duration(seconds) {
+  /** @type {[number, string][]} */
   const units = [[86400, "d"], [3600, "h"], [60, "min"]];
   const [size, unit] = units.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
   return `${seconds < 10 ? Number(Number(seconds).toPrecision(2)) : Math.round(seconds / size)} ${unit}`;
@@ -107,6 +111,6 @@ export function duration(seconds) {
 
 export function ago(time) {
   if (!time) return "never";
-  const seconds = Math.round((Date.now() - new Date(time)) / 1000);
+  const seconds = Math.round((Date.now() - Date.parse(time)) / 1000);
   return seconds < 3 ? "just now" : `${duration(seconds)} ago`;
 }

@@ -17,10 +17,10 @@ function layOut(nodes) {
     return node.depth;
   };
   const layers = Map.groupBy(nodes, depth);
-  for (const level of [...layers.keys()].sort((a, b) => a - b)) {
+  for (const [level, layer] of [...layers].sort(([a], [b]) => a - b)) {
     const wanted = (node) => node.parents.reduce((sum, parent) => sum + (parent.y ?? 0) / node.parents.length, 0);
     let free = MARGIN;
-    for (const node of layers.get(level).sort((a, b) => wanted(a) - wanted(b))) {
+    for (const node of layer.sort((a, b) => wanted(a) - wanted(b))) {
       node.x = MARGIN + level * (WIDTH + GAP_X);
       node.y = Math.max(free, wanted(node));
       free = node.y + HEIGHT + GAP_Y;

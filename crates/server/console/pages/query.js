@@ -2,7 +2,7 @@
 
 import { query, quoteTable, records } from "../api.js";
 import { chart } from "../chart.js";
-import { card, counted, grid, html, isNumber, note, update } from "../dom.js";
+import { card, counted, grid, html, isNumber, messageOf, note, update } from "../dom.js";
 
 const SHOWN_ROWS = 1000;
 const MOST_BARS = 60;
@@ -26,7 +26,7 @@ export async function queryPage(container, _, given) {
       update(result, chartOf(columns, shown), card("Rows", grid(columns.map(({ name }) => name), shown)));
     } catch (error) {
       status.textContent = "";
-      update(result, html("p", { class: "callout bad reason", role: "alert" }, error.message));
+      update(result, html("p", { class: "callout bad reason", role: "alert" }, messageOf(error)));
     }
     button.disabled = false;
   }

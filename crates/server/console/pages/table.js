@@ -2,7 +2,7 @@
 
 import { get, parseExact, query, quoteTable, records } from "../api.js";
 import { chart, timeLabel } from "../chart.js";
-import { ago, badge, card, cause, clock, code, count, counted, grid, html, note, route, tableLink, tiles, tone, update } from "../dom.js";
+import { ago, badge, card, cause, clock, code, count, counted, grid, html, messageOf, note, route, tableLink, tiles, tone, update } from "../dom.js";
 import { inputsOf, loadLineage, pathsToSources, readersOf } from "../lineage.js";
 
 const HISTORY_ROWS = 10;
@@ -129,7 +129,7 @@ function historyCard(table, history) {
       const lines = rows.map((row, index) => [kind(index), ...names.map((name) => row[name])]);
       update(difference, html("h3", {}, `The first changes of snapshot ${snapshot}`), grid(["", ...names], lines, kind));
     } catch (error) {
-      update(difference, html("p", { class: "error" }, error.message));
+      update(difference, html("p", { class: "error" }, messageOf(error)));
     }
   };
   const rows = history
