@@ -101,7 +101,7 @@ impl Context {
 
     /// The size of the tail that starts a flush. At twice this, sources wait.
     pub fn tail_bytes(&self) -> usize {
-        (self.memory_bytes / 16).min(256 << 20)
+        (self.memory_bytes / 16).min(64 << 20)
     }
 
     /// The source whose settings name the table, or else the first with a pattern for it.

@@ -13,6 +13,10 @@ use object_store::{
     ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
 
+use crate::log::LOG_FOLDER;
+
+/// Larger log objects leave the page cache once they are durable.
+const CACHED_LOG_BYTES: usize = 1 << 20;
 /// Where objects are written before they get their name.
 pub(crate) const STAGING_FOLDER: &str = "staging";
 
@@ -52,6 +56,13 @@ fn put(
     let mut file = tempfile::Builder::new().make_in(staging, |path| File::create_new(path))?;
     payload.iter().try_for_each(|bytes| file.write_all(bytes))?;
     file.as_file().sync_all()?;
+    // The writer has these rows in memory, and the next commit is quicker on pages that were used.
+    #[cfg(target_os = "linux")]
+    if folder.ends_with(LOG_FOLDER) && payload.content_length() > CACHED_LOG_BYTES {
+        use std::os::fd::AsRawFd;
+        // SAFETY: the descriptor is open, and advice changes no data.
+        unsafe { libc::posix_fadvise(file.as_file().as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+    }
     let named = match mode {
         PutMode::Overwrite => file.persist(target),
         _ => file.persist_noclobber(target),
