@@ -8,10 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from scattered import Orders, unreclaimable_bytes
-
 from common import parser
 from harness import Project
+from scattered import Orders, unreclaimable_bytes
 
 BATCH = 100_000
 
@@ -47,7 +46,10 @@ def main() -> None:
     print("| Rows | Load | One batch | Unreclaimable memory | Restart to first answer | First batch after |")
     print("| ---: | ---: | ---: | ---: | ---: | ---: |")
     for rows in (10_000_000, 100_000_000):
-        with tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder, Project(Path(folder) / "p") as project:
+        with (
+            tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder,
+            Project(Path(folder) / "p") as project,
+        ):
             project.settings(memory=options.memory)
             print(measure(project, int(rows * options.scale), options.warmups, options.runs), flush=True)
 

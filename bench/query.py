@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from refresh import generate
 
 import tpch_workload as tpch
 from against_duckdb import assert_same_rows, columns, send
@@ -21,6 +20,7 @@ from common import parser
 from common.queries import report
 from harness import Project, cached
 from harness.readers import duckdb_connection
+from refresh import generate
 
 
 def load(project: Project, data: Path) -> None:
@@ -50,13 +50,18 @@ def main() -> None:
     data = cached(f"bench-refresh-{options.scale}", partial(generate, options.scale))
     ours: dict[str, list[float]] = defaultdict(list)
     theirs: dict[str, list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder, Project(Path(folder) / "p") as project:
+    with (
+        tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder,
+        Project(Path(folder) / "p") as project,
+    ):
         load(project, data)
         process = project.start()
         db = duckdb_connection("avro", "iceberg", "tpch")
         db.execute("create schema ods")
         for table in tpch.KEYS:
-            db.execute(f"create view ods.{table} as from iceberg_scan('{project.table_path(f'ods.{table}')}')")
+            db.execute(
+                f"create view ods.{table} as from iceberg_scan('{project.table_path(f'ods.{table}')}')"
+            )
 
         for run in range(-options.warmups, options.runs):
             for name, query in tpch.queries(db).items():

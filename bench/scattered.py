@@ -37,7 +37,9 @@ class Orders:
 
     def load(self, process: Process) -> float:
         starts = range(0, len(self.amounts), LOAD_BATCH)
-        return sum(self.send(process, np.arange(at, min(at + LOAD_BATCH, len(self.amounts)))) for at in starts)
+        return sum(
+            self.send(process, np.arange(at, min(at + LOAD_BATCH, len(self.amounts)))) for at in starts
+        )
 
     def upsert(self, process: Process, count: int) -> float:
         return self.send(process, np.unique(self.random.integers(0, len(self.amounts), count)))

@@ -8,9 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from scattered import Orders, unreclaimable_bytes
-
 from harness import Project
+from scattered import Orders, unreclaimable_bytes
 
 ROWS = 1_000_000
 UPSERTS_A_SECOND = 2_000
@@ -31,9 +30,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     seconds = round(parser.parse_args().minutes * 60)
-    with tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder, Project(Path(folder) / "p") as project:
+    with (
+        tempfile.TemporaryDirectory(prefix="lakefeed-bench-") as folder,
+        Project(Path(folder) / "p") as project,
+    ):
         project.settings(flush="10s", history="1m")
-        project.model("dws.spending", "select user_id % 1000 as tier, sum(amount) as spent from ods.orders group by 1")
+        project.model(
+            "dws.spending", "select user_id % 1000 as tier, sum(amount) as spent from ods.orders group by 1"
+        )
         orders = Orders(project, ROWS)
         process = project.start()
         orders.load(process)
@@ -50,7 +54,9 @@ def main() -> None:
                 samples.append((files, dead, *sizes, unreclaimable_bytes(process) / 1e6))
                 scans.append(orders.check(process))
             if second % (seconds // REPORTS) == 0:
-                most = "{} | {:.0f}% | {:.1f} MB | {:.0f} MB | {:.0f} MB".format(*map(max, zip(*samples, strict=True)))
+                most = "{} | {:.0f}% | {:.1f} MB | {:.0f} MB | {:.0f} MB".format(
+                    *map(max, zip(*samples, strict=True))
+                )
                 print(f"| to {second / 60:.0f} | {most} | {min(scans) * 1000:.0f} ms |", flush=True)
                 samples, scans = [], []
             time.sleep(max(0, started + second - time.monotonic()))

@@ -239,7 +239,8 @@ impl Node {
         }
         // Stored integers print as they were written, so a column of codes can still be text.
         let is_code = number.is_some_and(|number| number.padded && number.is_plain_integer());
-        if !self.is_open() && !(is_code && self.settled == Kind::Int64) {
+        let may_be_text = self.is_open() || is_code && self.settled == Kind::Int64;
+        if !may_be_text {
             return None;
         }
         self.doubt = (!is_code).then(|| text.to_vec());

@@ -37,12 +37,15 @@ pub(crate) struct Orders {
 /// Compiled queries, by the table that each fills. They last from one run to the next.
 pub(crate) type Plans = BTreeMap<String, Arc<Plan>>;
 
+/// A table's name, columns and key.
+type Input = (String, SchemaRef, Option<Arc<[String]>>);
+
 pub(crate) struct Plan {
     pub compiled: lakefeed_sql::Model,
     sql: String,
     fingerprint: String,
     /// The tables that it reads, as they were when it was compiled.
-    inputs: Vec<(String, SchemaRef, Option<Arc<[String]>>)>,
+    inputs: Vec<Input>,
     date: NaiveDate,
 }
 
