@@ -82,3 +82,18 @@ def test_a_running_process_reminds(project, hook):
     wait_for(lambda: heard()[-1] == "resolved", "the end")
     assert heard()[0] == "firing"
     assert set(heard()[1:-1]) == {"reminder"}
+
+
+def test_a_topic_that_lags_raises_an_alert(project, hook, topic):
+    slow = {"queued.min.messages": 1, "fetch.queue.backoff.ms": 60_000}
+    project.settings(
+        sources={"orders": topic.source(max_lag=10, properties=slow)},
+        alerts=[{"webhook": f"{hook.url}/json"}],
+    )
+    project.start()
+
+    def is_heard():
+        topic.send([json.dumps({"id": id, "amount": 1}) for id in range(50)])
+        return "over max_lag (10)" in str(hook.heard)
+
+    wait_for(is_heard, "the alert")

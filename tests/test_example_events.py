@@ -7,6 +7,7 @@ from collections import Counter
 from csv import DictReader
 
 from harness import REPOSITORY, wait_until_equal
+from harness.agreement import assert_second_run_changes_no_rows
 from servers.kafka import Topic
 
 EXAMPLE = REPOSITORY / "examples/events"
@@ -69,3 +70,4 @@ def test_the_same_events_from_a_topic(project, broker):
     project.env |= {"KAFKA_BROKERS": broker.address, "KAFKA_TOPIC": topic.name}
     project.run("run", "--once", "--env", "kafka")
     assert project.rows(DASHBOARD, "--env", "kafka") == dashboard(sent)
+    assert_second_run_changes_no_rows(project)

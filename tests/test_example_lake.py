@@ -5,7 +5,7 @@ import sys
 from decimal import Decimal
 
 from harness import REPOSITORY
-from harness.agreement import assert_readers_agree
+from harness.agreement import assert_readers_agree, assert_second_run_changes_no_rows
 from servers.kafka import Topic
 
 EXAMPLE = REPOSITORY / "examples/lake"
@@ -47,3 +47,4 @@ def test_shuffled_histories_end_at_their_latest_version(project, broker, registr
 
     project.run("run", "--once", "--env", "s3")
     assert project.rows(SUMMARY, "--env", "s3", exact=True) == summary(690)
+    assert_second_run_changes_no_rows(project)

@@ -1,6 +1,7 @@
 """examples/orders, step by step as its README has it."""
 
 from harness import REPOSITORY, wait_until_equal
+from harness.agreement import assert_second_run_changes_no_rows
 
 EXAMPLE = REPOSITORY / "examples/orders"
 WALL = "select cast(dt as varchar), orders, cast(revenue as varchar), buyers from ads.daily order by 1"
@@ -54,3 +55,4 @@ def test_the_wall_equals_the_database(project, mysql_server):
     process = project.start()
     wall_follows()
     project.run("verify", "--source")
+    assert_second_run_changes_no_rows(project)

@@ -60,3 +60,16 @@ def _comparable(value: Any, kind: pa.DataType) -> Any:
         # Twelve digits allow for sums that were added in another order.
         return f"{float(value):.12g}"
     return value
+
+
+def assert_second_run_changes_no_rows(project: Project) -> None:
+    def contents() -> dict[str, list[str]]:
+        project.run_once()
+        names = project.rows("select name from system.tables where kind <> 'view'")
+        return {name: sorted(map(repr, project.rows(f"select * from {name}"))) for (name,) in names}
+
+    for process in project.processes:
+        process.kill()
+    first = contents()
+    assert any(first.values())
+    assert contents() == first
