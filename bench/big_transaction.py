@@ -4,22 +4,16 @@ It fails if the process's own memory, without mapped files, ever passes the sett
 sees part of the transaction.
 """
 
-import re
 import tempfile
 import time
 from pathlib import Path
 
 from common import databases, parser, peak_memory
+from common.measure import unreclaimable_bytes
 from harness import Project
 
 ROWS = 10_000_000
 MEMORY_BYTES = 1_000_000_000
-
-
-def own_memory(pid: int) -> int:
-    found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert found, "lakefeed has exited"
-    return int(found[1]) * 1024
 
 
 def main() -> None:
@@ -41,7 +35,7 @@ def main() -> None:
         while (rows, rows) not in counts:
             for _ in range(10):
                 time.sleep(0.02)
-                peak_bytes = max(peak_bytes, own_memory(process.popen.pid))
+                peak_bytes = max(peak_bytes, unreclaimable_bytes(process.popen.pid))
             counts.update(process.rows(both))
         seconds, resident_bytes = time.perf_counter() - started, peak_memory(process.popen.pid)
         project.run("flush")

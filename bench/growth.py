@@ -5,7 +5,6 @@ sent as Parquet by HTTP. The time runs until the model is committed. Users grow 
 """
 
 import io
-import re
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 
 from against_duckdb import send, wait_until_current
 from common import parser
+from common.measure import unreclaimable_bytes
 from harness import Project
 from harness.readers import duckdb_connection
 from orders import COLUMNS, KEYS, ORDERS, SPENDING
@@ -28,11 +28,6 @@ def parquet(db: duckdb.DuckDBPyConnection, query: str) -> bytes:
     body = io.BytesIO()
     pq.write_table(db.sql(query).to_arrow_table(), body, use_dictionary=False)
     return body.getvalue()
-
-
-def unreclaimable_bytes(pid: int) -> int:
-    [kilobytes] = re.findall(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(kilobytes) * 1024
 
 
 def measure(project: Project, orders: int, warmups: int, runs: int) -> tuple[float, int]:

@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 
 from common import parser
+from common.measure import unreclaimable_bytes
 from harness import Project
-from scattered import Orders, unreclaimable_bytes
+from scattered import Orders
 
 BATCH = 100_000
 
@@ -19,13 +20,13 @@ def measure(project: Project, rows: int, warmups: int, runs: int) -> str:
     orders = Orders(project, rows)
     process = project.start()
     load_seconds = orders.load(process)
-    memory, batches = [unreclaimable_bytes(process)], []
+    memory, batches = [unreclaimable_bytes(process.popen.pid)], []
     for _ in range(warmups + runs):
         seconds = orders.upsert(process, BATCH)
         started = time.perf_counter()
         project.run("flush")
         batches.append(seconds + time.perf_counter() - started)
-        memory.append(unreclaimable_bytes(process))
+        memory.append(unreclaimable_bytes(process.popen.pid))
     orders.check(process)
     process.stop()
 

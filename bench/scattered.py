@@ -1,9 +1,7 @@
 """A keyed table of orders that takes scattered upserts by HTTP, for the long and the large runs."""
 
 import io
-import re
 import time
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -51,8 +49,3 @@ class Orders:
         seconds = time.perf_counter() - started
         assert answer == [(len(self.amounts), self.amounts.sum(dtype=np.int64))], answer
         return seconds
-
-
-def unreclaimable_bytes(process: Process) -> int:
-    [kilobytes] = re.findall(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{process.popen.pid}/status").read_text())
-    return int(kilobytes) * 1024

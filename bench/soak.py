@@ -8,8 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from common.measure import unreclaimable_bytes
 from harness import Project
-from scattered import Orders, unreclaimable_bytes
+from scattered import Orders
 
 ROWS = 1_000_000
 UPSERTS_A_SECOND = 2_000
@@ -51,7 +52,7 @@ def main() -> None:
                 [(files,)] = process.rows("select count(*) from system.files where table_name = 'ods.orders'")
                 [(dead,)] = process.rows("select value from system.health where name = 'bloat'")
                 sizes = megabytes(project, "lake/tables/*/*/metadata/*"), megabytes(project, "lake/**/*")
-                samples.append((files, dead, *sizes, unreclaimable_bytes(process) / 1e6))
+                samples.append((files, dead, *sizes, unreclaimable_bytes(process.popen.pid) / 1e6))
                 scans.append(orders.check(process))
             if second % (seconds // REPORTS) == 0:
                 most = "{} | {:.0f}% | {:.1f} MB | {:.0f} MB | {:.0f} MB".format(

@@ -29,6 +29,12 @@ def peak_memory(pid: int | str = "self") -> int:
     return int(found[1]) * 1024 if found else 0
 
 
+def unreclaimable_bytes(pid: int) -> int:
+    """The resident bytes of a live process, without mapped files."""
+    [kilobytes] = re.findall(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes) * 1024
+
+
 def run_measured(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Finished:
     """Runs a command, which must succeed, and measures it from start to exit."""
     peak_bytes = 0
