@@ -1,0 +1,1 @@
+//! Copies of published tables in outside systems.
