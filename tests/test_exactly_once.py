@@ -1,6 +1,7 @@
 """Lost replies, kills and second writers neither lose a record nor double one."""
 
 import json
+import os
 import socket
 
 from harness import free_port, wait_for
@@ -48,7 +49,8 @@ def kill_after_new_files(project, count):
     """Each count stops the run at another step of committing and flushing."""
 
     def files():
-        return set((project.path / "lake").rglob("*"))
+        # Unlike `rglob`, `os.walk` passes over a folder that vanishes meanwhile.
+        return {(folder, name) for folder, _, names in os.walk(project.path / "lake") for name in names}
 
     before = files()
     process = project.start("run", "--once", wait=False)
