@@ -18,6 +18,7 @@ mod scalars;
 mod schema;
 mod secret;
 mod settings;
+mod sink;
 mod source;
 mod table;
 mod test_file;
@@ -39,6 +40,7 @@ pub use scalars::{Hours, Period, Schedule, Share, Size};
 pub use schema::settings_schema;
 pub use secret::Secret;
 pub use settings::{Listen, Settings, Tls, Token, Upkeep};
+pub use sink::*;
 pub use source::{
     Decoding, EpochUnit, FilesSource, Format, HttpSource, Registry, SourceSettings, StreamTables,
 };

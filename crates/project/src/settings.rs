@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::scalars::{OneOrMany, one_or_many};
-use crate::{Alert, Hours, Period, Secret, Size, SourceSettings, TableOptions};
+use crate::{Alert, Hours, Period, Secret, SinkSettings, Size, SourceSettings, TableOptions};
 
 /// The content of `lakefeed.yaml`. Paths are relative to the project's folder.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -33,6 +33,7 @@ pub struct Settings {
     /// The longest that a served query may run.
     pub query_timeout: Period,
     pub sources: IndexMap<String, SourceSettings>,
+    pub sinks: IndexMap<String, SinkSettings>,
     pub alerts: Vec<Alert>,
 }
 
@@ -51,6 +52,7 @@ impl Default for Settings {
             tls: None,
             query_timeout: Period::seconds(60),
             sources: IndexMap::new(),
+            sinks: IndexMap::new(),
             alerts: Vec::new(),
         }
     }

@@ -53,6 +53,25 @@ pub(crate) fn check_settings(settings: &Settings) -> Result<(), Mistake> {
             }
         }
     }
+    check_sinks(settings)
+}
+
+fn check_sinks(settings: &Settings) -> Result<(), Mistake> {
+    for (name, sink) in &settings.sinks {
+        check_name(name).map_err(|message| Mistake::new(&["sinks", name], message))?;
+        let at_tables = |message| Mistake::new(&["sinks", name, "tables"], message);
+        if sink.tables().is_empty() {
+            return Err(at_tables("name at least one table".into()));
+        }
+        for table in sink.tables().into_iter().filter(|table| *table != "*") {
+            let Some((schema, _)) = table.split_once('.') else {
+                return Err(at_tables(format!("`{table}` lacks its schema, as in dws.{table}")));
+            };
+            if !schema.contains('*') {
+                check_schema_name(schema).map_err(at_tables)?;
+            }
+        }
+    }
     Ok(())
 }
 
