@@ -166,7 +166,8 @@ ROUTES = [
     ("GET", "/iceberg/v1/namespaces/ods", ["for-posting"]),
     ("GET", "/iceberg/v1/namespaces/ods/tables", ["for-posting"]),
     ("GET", "/iceberg/v1/namespaces/ods/tables/salaries", ["for-posting"]),
-    ("GET", "/v1/console/project", ["for-posting", "for-reading"]),
+    ("GET", "/v1/console/project", ["for-posting"]),
+    ("GET", "/v1/console/tables", ["for-posting"]),
     ("GET", "/v1/console/history/ods.salaries", ["for-posting", "for-reading"]),
     ("GET", "/v1/console/history/ods.salaries/1", ["for-posting", "for-reading"]),
     ("GET", "/metrics", ["for-posting", "for-reading"]),
@@ -192,6 +193,8 @@ def test_a_limited_token_reads_only_its_tables(shared):
     ]:
         assert query(shared, sql, reader).status_code == 400, sql
     assert "salaries" not in query(shared, "select * from information_schema.columns", reader).text
+    [table] = shared.request("GET", "/v1/console/tables", reader).json()
+    assert (table["name"], "detail" in table) == ("dws.total", False)
 
 
 def test_a_query_can_neither_write_nor_touch_files(shared, tmp_path):

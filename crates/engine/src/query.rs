@@ -8,12 +8,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, SchemaRef};
+use chrono_tz::Tz;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use lakefeed_lake::{Snapshot, Table};
 use lakefeed_project::{Period, matches_pattern};
 use lakefeed_sql::{Catalog, ScalarValue, SqlError};
-use serde_json::Value;
 
 use crate::model::hidden_name;
 use crate::stored::{DEFINITIONS, STANDINGS, TAGS};
@@ -23,13 +23,15 @@ use crate::{Engine, Invalid, system, threads};
 pub struct Query {
     pub sql: String,
     /// For `$1`, `$2` and so on.
-    pub params: Vec<Value>,
+    pub params: Vec<ScalarValue>,
     /// A snapshot number, a time or a tag.
     pub at: Option<String>,
     /// The snapshot to read, for a caller that holds it already. It overrides `at`.
     pub snapshot: Option<Arc<Snapshot>>,
     /// Patterns of the tables that exist for this query. `None` means all.
     pub readable: Option<Vec<String>>,
+    /// Takes the place of the project's time zone.
+    pub zone: Option<Tz>,
 }
 
 pub struct Answer {
@@ -41,8 +43,10 @@ pub struct Answer {
 impl Engine {
     /// A mistake in the query is an [`Invalid`].
     pub async fn query(&self, query: Query) -> Result<Answer> {
-        let (Query { sql, params, at, snapshot, readable }, started) = (query, Instant::now());
-        let params = params.into_iter().map(scalar).collect::<Result<_>>()?;
+        let (Query { sql, params, at, snapshot, readable, zone }, started) =
+            (query, Instant::now());
+        let session = &self.context.session;
+        let session = zone.map_or_else(|| Ok(session.clone()), |zone| session.in_zone(zone))?;
         let reads_storage = snapshot.is_none() && (at.is_some() || !self.is_writer());
         let reads_storage = reads_storage || views(&self.snapshot()).next().is_some();
         let (engine, text) = (self.clone(), sql.clone());
@@ -52,7 +56,7 @@ impl Engine {
         };
         let (snapshot, catalog) =
             if reads_storage { threads::unblock(prepare).await? } else { prepare()? };
-        let rows = self.context.session.query(&catalog, &sql, params).await.map_err(blame_user)?;
+        let rows = session.query(&catalog, &sql, params).await.map_err(blame_user)?;
         let (schema, live) = (rows.schema(), self.live.clone());
         let end = futures::stream::poll_fn(move |_| {
             live.latencies.lock().record(started.elapsed());
@@ -69,6 +73,25 @@ impl Engine {
     ) -> Result<HashMap<String, Option<DataType>>> {
         let catalog = self.catalog_for(&self.snapshot(), sql, readable)?;
         self.context.session.parameter_types(&catalog, sql).await
+    }
+
+    /// Gives each table that is named without a schema the first one on `path` that has it.
+    pub fn qualify(&self, sql: &str, path: &[String], readable: Option<&[String]>) -> String {
+        let snapshot = self.snapshot();
+        let stored = snapshot.tables().filter(|table| !table.is_hidden()).map(Table::name);
+        let names = stored
+            .chain(views(&snapshot).map(|(name, _)| name))
+            .chain(system::schemas().map(|(name, _)| name));
+        let on_path: Vec<_> = (names.filter(|name| may_read(readable, name)))
+            .filter_map(|name| name.split_once('.'))
+            .filter(|(schema, _)| path.iter().any(|listed| listed == schema))
+            .collect();
+        if on_path.is_empty() {
+            return sql.into();
+        }
+        lakefeed_sql::qualify(sql, |table| {
+            path.iter().map(String::as_str).find(|schema| on_path.contains(&(*schema, table)))
+        })
     }
 
     /// The name and columns of each table and view that these patterns let a query read.
@@ -245,23 +268,4 @@ fn views(snapshot: &Snapshot) -> impl Iterator<Item = (&str, &str)> {
 
 fn may_read(patterns: Option<&[String]>, table: &str) -> bool {
     patterns.is_none_or(|patterns| patterns.iter().any(|pattern| matches_pattern(pattern, table)))
-}
-
-fn scalar(value: Value) -> Result<ScalarValue> {
-    Ok(match value {
-        Value::Null => ScalarValue::Null,
-        Value::Bool(flag) => flag.into(),
-        Value::String(text) => text.into(),
-        Value::Number(number) => match (number.as_i64(), number.as_u64()) {
-            (Some(whole), _) => whole.into(),
-            (None, Some(large)) => ScalarValue::Decimal128(Some(large.into()), 20, 0),
-            (None, None) => number.as_f64().into(),
-        },
-        _ => {
-            return Err(Invalid(
-                "a parameter must be a text, a number, true, false or null".into(),
-            )
-            .into());
-        }
-    })
 }

@@ -30,6 +30,18 @@ export async function records(sql, ...params) {
   return rows.map((row) => Object.fromEntries(columns.map(({ name }, index) => [name, row[index]])));
 }
 
+/** Whether the token may read a table. */
+export const mayRead = ({ readable }, table) =>
+  !readable || readable.some((pattern) => RegExp(`^${pattern.split("*").map(literally).join(".*")}$`).test(table));
+
+const literally = (text) => text.replace(/[\\^$.+?()[\]{}|]/g, "\\$&");
+
+/** A system table's rows, or none if the token may not read it. */
+export const system = async (project, table, clauses = "", ...params) =>
+  mayRead(project, `system.${table}`) ? records(`select * from system.${table} ${clauses}`, ...params) : [];
+
+export const loadTables = () => get("v1", "console", "tables");
+
 export const quoteTable = (name) =>
   name.split(".").map((part) => (/^[a-z_]\w*$/.test(part) ? part : `"${part.replaceAll('"', '""')}"`)).join(".");
 

@@ -1,6 +1,6 @@
 // Picks the page from the address, asks for the token, and keeps the page up to date.
 
-import { Unauthorized, get, useToken } from "./api.js";
+import { Unauthorized, get, mayRead, useToken } from "./api.js";
 import { card, code, html, messageOf } from "./dom.js";
 import { lettersPage } from "./pages/letters.js";
 import { overviewPage } from "./pages/overview.js";
@@ -36,6 +36,9 @@ async function show() {
       if (!refresh) {
         const project = await get("v1", "console", "project");
         part("#project").textContent = project.name;
+        for (const link of part("nav").querySelectorAll("a")) {
+          link.hidden = !!link.dataset.reads && !mayRead(project, link.dataset.reads);
+        }
         const page = Object.hasOwn(PAGES, name) ? PAGES[name] : overviewPage;
         refresh = (await page(container, project, ...parts)) ?? (() => {});
       }
@@ -58,7 +61,7 @@ function askForToken(refusal) {
     show();
   };
   const form = html("form", { class: "row", submit }, input, html("button", { class: "primary" }, "Sign in"));
-  const where = html("p", {}, "Enter ", code("LAKEFEED_TOKEN"), ", or the content of ", code(".lakefeed/token"), ".");
+  const where = html("p", {}, "Enter ", code("LAKEFEED_TOKEN"), ", the content of ", code(".lakefeed/token"), ", or a token that may read.");
   const why = refusal && html("p", { class: "error", role: "alert" }, refusal);
   main.replaceChildren(html("div", { class: "login" }, card("Sign in", where, form, why)));
   input.focus();

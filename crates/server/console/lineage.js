@@ -1,10 +1,5 @@
 // Walking the rows of system.lineage.
 
-import { records } from "./api.js";
-
-export const loadLineage = () =>
-  records("select table_name, column_name, upstream_table, upstream_column from system.lineage");
-
 /** The tables that a model reads. */
 export const inputsOf = (lineage, table) => [
   ...new Set(lineage.filter((row) => row.table_name === table).map((row) => row.upstream_table)),

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use arrow::datatypes::DataType;
 use futures::StreamExt;
 use lakefeed_engine::{Answer, Command, Engine, Invalid, Query, Report};
-use lakefeed_lake::Snapshot;
 use lakefeed_project::Period;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
@@ -22,28 +21,38 @@ const MOST_OPERATORS: usize = 2000;
 const NO_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 #[derive(Debug, thiserror::Error)]
-#[error("the query ran for longer than `query_timeout`, which is {0}")]
-pub(crate) struct TimedOut(Period);
+#[error("the query ran for longer than `{0}`, which is {1}")]
+pub(crate) struct TimedOut(&'static str, Period);
 
 #[derive(Clone)]
 pub(crate) struct Queries {
     engine: Engine,
     turns: Arc<Semaphore>,
     timeout: Duration,
+    /// The setting that gives it.
+    limit: &'static str,
 }
 
 impl Queries {
     pub fn new(engine: Engine) -> Self {
         let turns = Arc::new(Semaphore::new(RUNNING_AT_ONCE));
-        Self { engine, turns, timeout: NO_TIMEOUT }
+        Self { engine, turns, timeout: NO_TIMEOUT, limit: "query_timeout" }
     }
 
-    pub fn newest(&self) -> Arc<Snapshot> {
-        self.engine.snapshot()
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     pub fn with_timeout(&self, timeout: Option<Duration>) -> Self {
         Self { timeout: timeout.unwrap_or(self.timeout), ..self.clone() }
+    }
+
+    /// A Postgres session may shorten the time limit, but not lengthen it.
+    pub fn within(&self, statement_timeout: Option<Duration>) -> Self {
+        match statement_timeout.filter(|timeout| *timeout < self.timeout) {
+            Some(timeout) => Self { timeout, limit: "statement_timeout", ..self.clone() },
+            None => self.clone(),
+        }
     }
 
     /// The command goes on to its end even if nobody waits for it any more.
@@ -81,7 +90,7 @@ impl Queries {
     where
         F: Future<Output = Result<Answer>> + Send + 'static,
     {
-        let Self { engine, turns, timeout } = self.clone();
+        let Self { engine, turns, timeout, limit } = self.clone();
         let deadline = Instant::now() + timeout;
         let (head_sender, head) = oneshot::channel();
         let (batch_sender, batches) = mpsc::channel(2);
@@ -98,7 +107,9 @@ impl Queries {
         // A task of its own meets the deadline even while a slow client reads nothing.
         let task = AbortOnDropHandle::new(tokio::spawn(timeout_at(deadline, work)));
         let ended = async move {
-            task.await.context("the query was lost")?.map_err(|_| TimedOut(Period(timeout)))?
+            task.await
+                .context("the query was lost")?
+                .map_err(|_| TimedOut(limit, Period(timeout)))?
         };
         let Ok((snapshot, schema)) = head.await else {
             ended.await?;

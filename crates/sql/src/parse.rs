@@ -57,9 +57,13 @@ pub(crate) fn select(sql: &str) -> Result<Box<ast::Statement>, SqlError> {
 }
 
 pub(crate) fn references_in(node: &impl Visit) -> Vec<Reference> {
+    mentions_in(node).into_iter().unique_by(|reference| reference.name.clone()).collect()
+}
+
+pub(crate) fn mentions_in(node: &impl Visit) -> Vec<Reference> {
     let mut finder = Finder::default();
     let ControlFlow::Continue(()) = node.visit(&mut finder);
-    finder.found.into_iter().unique_by(|reference| reference.name.clone()).collect()
+    finder.found
 }
 
 pub(crate) fn normalize(ident: &Ident) -> String {

@@ -14,16 +14,18 @@ use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::{
     FairSpillPool, GreedyMemoryPool, MemoryConsumer, MemoryPool, MemoryReservation,
 };
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
+use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::catalog::Provider;
 use crate::plan_cache::{PlanCache, Request, is_timeless};
+use crate::query_text::shown_name;
 use crate::types::{UTC, schema_of};
 use crate::{Catalog, Rows, SqlError, functions, history, parse, semantics, spelling};
 
@@ -53,13 +55,16 @@ struct Shared {
     plans: PlanCache,
     cores: usize,
     threads: Handle,
-    runtime: Option<Runtime>,
+    runtime: Arc<Background>,
+    in_other_zones: Mutex<HashMap<Tz, Session>>,
 }
 
-impl Drop for Shared {
+struct Background(Option<Runtime>);
+
+impl Drop for Background {
     fn drop(&mut self) {
         // A plain drop waits for the threads, which async code must not do.
-        if let Some(runtime) = self.runtime.take() {
+        if let Some(runtime) = self.0.take() {
             runtime.shutdown_background();
         }
     }
@@ -85,25 +90,34 @@ fn config(zone: &str, memory_bytes: usize) -> SessionConfig {
     config
 }
 
+fn zone_name(timezone: Tz) -> Arc<str> {
+    if timezone == Tz::UTC { UTC } else { timezone.name() }.into()
+}
+
+fn state(zone: &Arc<str>, memory_bytes: usize, resources: Arc<RuntimeEnv>) -> Result<SessionState> {
+    let mut state = SessionStateBuilder::new()
+        .with_config(config(zone, memory_bytes))
+        .with_runtime_env(resources)
+        .with_default_features()
+        .with_analyzer_rules(semantics::analyzer_rules())
+        .with_optimizer_rules(semantics::optimizer_rules())
+        .with_type_planner(Arc::new(semantics::Timestamps(zone.clone())))
+        .build();
+    functions::register(&mut state)?;
+    state.register_expr_planner(Arc::new(semantics::Arithmetic))?;
+    Ok(state)
+}
+
 impl Session {
     pub fn new(options: Options) -> Result<Self> {
         let Options { timezone, memory_bytes, spill_folder } = options;
-        let zone: Arc<str> = if timezone == Tz::UTC { UTC } else { timezone.name() }.into();
+        let zone = zone_name(timezone);
         std::fs::create_dir_all(&spill_folder)
             .with_context(|| format!("cannot create {}", spill_folder.display()))?;
         let resources = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes / 4 * 3)))
             .with_temp_file_path(spill_folder);
-        let mut state = SessionStateBuilder::new()
-            .with_config(config(&zone, memory_bytes))
-            .with_runtime_env(resources.build_arc()?)
-            .with_default_features()
-            .with_analyzer_rules(semantics::analyzer_rules())
-            .with_optimizer_rules(semantics::optimizer_rules())
-            .with_type_planner(Arc::new(semantics::Timestamps(zone.clone())))
-            .build();
-        functions::register(&mut state)?;
-        state.register_expr_planner(Arc::new(semantics::Arithmetic))?;
+        let state = state(&zone, memory_bytes, resources.build_arc()?)?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("sql")
             .thread_stack_size(STACK_BYTES)
@@ -117,8 +131,32 @@ impl Session {
             plans: PlanCache::default(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             threads: runtime.handle().clone(),
-            runtime: Some(runtime),
+            runtime: Arc::new(Background(Some(runtime))),
+            in_other_zones: Mutex::default(),
         })))
+    }
+
+    /// The same memory and threads, for a client that has chosen a time zone of its own.
+    pub fn in_zone(&self, timezone: Tz) -> Result<Self> {
+        let (shared, zone) = (&self.0, zone_name(timezone));
+        if zone == shared.zone {
+            return Ok(self.clone());
+        }
+        let mut known = shared.in_other_zones.lock();
+        if let Some(session) = known.get(&timezone) {
+            return Ok(session.clone());
+        }
+        let session = Self(Arc::new(Shared {
+            state: state(&zone, shared.memory_bytes, shared.state.runtime_env().clone())?,
+            zone,
+            hashing_memory: shared.hashing_memory.clone(),
+            plans: PlanCache::default(),
+            threads: shared.threads.clone(),
+            runtime: shared.runtime.clone(),
+            in_other_zones: Mutex::default(),
+            ..**shared
+        }));
+        Ok(known.entry(timezone).or_insert(session).clone())
     }
 
     /// Starts one read-only statement, with `params` for `$1`, `$2` and so on. An error in the SQL
@@ -133,7 +171,9 @@ impl Session {
         let start = async move {
             let (state, plan) = provider.optimized(request).await?;
             let columns = plan.schema().fields().iter();
-            let schema = schema_of(columns.map(|field| (field.name(), field.data_type().clone())));
+            let schema = schema_of(
+                columns.map(|field| (shown_name(field.name()), field.data_type().clone())),
+            );
             Rows::start(&provider.session, state, plan, schema).await
         };
         self.threads().spawn(start).await?
@@ -147,7 +187,7 @@ impl Session {
     ) -> Result<HashMap<String, Option<DataType>>> {
         let (provider, sql) = (Provider::new(self, catalog), sql.to_owned());
         let infer = async move {
-            let (_, plan) = provider.plan(parse::statement(&sql)?).await?;
+            let (_, plan) = provider.plan_query(&sql).await?;
             Ok(plan.get_parameter_types()?)
         };
         self.threads().spawn(infer).await?
@@ -218,7 +258,7 @@ impl Provider {
         if let Some(plan) = plans.get(&request, self) {
             return Ok((self.state(), plan));
         }
-        let (state, plan) = self.plan(parse::statement(&request.0)?).await?;
+        let (state, plan) = self.plan_query(&request.0).await?;
         let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false);
         if read_only.with_allow_statements(false).verify_plan(&plan).is_err() {
             return Err(SqlError::new("only queries that read are allowed here"));

@@ -1,23 +1,24 @@
 // What is wrong first, then the graph, the sources and where the time goes.
 
-import { ingest, metrics, records } from "../api.js";
-import { ago, badge, bytes, card, cause, compact, count, counted, duration, grid, html, route, tableLink, tiles, tone, update } from "../dom.js";
+import { ingest, loadTables, mayRead, metrics, system } from "../api.js";
+import { ago, badge, bytes, card, cause, compact, count, counted, duration, grid, html, note, route, tableLink, tiles, tone, update } from "../dom.js";
 import { graph } from "../graph.js";
-import { inputsOf, loadLineage } from "../lineage.js";
+import { inputsOf } from "../lineage.js";
 
 const RATE_WINDOW_MS = 15_000;
 
 export function overviewPage(container, project) {
   const samples = [];
   const buttons = project.buttons.map(({ label, source, records }) => [label, () => ingest(source, records)]);
+  const hasFigures = mayRead(project, "system.metrics");
   return async () => {
     const [tables, sources, warnings, health, lineage, figures] = await Promise.all([
-      records("select * from system.tables"),
-      records("select * from system.sources"),
-      records("select table_name, name from system.checks where not passed and on_fail <> 'block'"),
-      records("select * from system.health"),
-      loadLineage(),
-      metrics(),
+      loadTables(),
+      system(project, "sources"),
+      system(project, "checks", "where not passed and on_fail <> 'block'"),
+      system(project, "health"),
+      system(project, "lineage"),
+      hasFigures ? metrics() : () => [],
     ]);
     samples.push({ time: performance.now(), figures });
     while (samples.length > 2 && samples.at(-1).time - samples[0].time > RATE_WINDOW_MS) samples.shift();
@@ -27,7 +28,7 @@ export function overviewPage(container, project) {
       container,
       verdict(tables, sources, lineage, buttons),
       warningsCallout(warnings, health),
-      tiles({
+      hasFigures && tiles({
         Snapshot: count(total(figures("snapshot"))),
         "Records a second": samples.length > 1 ? compact(total(rates(samples, "records_total"))) : "…",
         "Greatest lag": duration(Math.max(0, ...sources.map((source) => Number(source.lag_seconds)))),
@@ -35,8 +36,9 @@ export function overviewPage(container, project) {
         "Waiting for a flush": bytes(total(figures("tail_bytes"))),
       }),
       card("Pipeline", graph(nodes(tables, sources, lineage, slowest))),
-      html("div", { class: "halves" }, sourcesCard(sources), stagesCard(stages)),
-      healthCard(health),
+      html("div", { class: "halves" }, sources.length > 0 && sourcesCard(sources), hasFigures && stagesCard(stages)),
+      health.length > 0 && healthCard(health),
+      !mayRead(project, "system.*") && note(`This token reads only ${project.readable.join(", ")}. With system.* too, it would show sources, checks, lineage and health.`),
     );
   };
 }
@@ -63,7 +65,7 @@ function verdict(tables, sources, lineage, buttons) {
   const late = tables.filter(({ state }) => state !== "current");
   const problems = [
     ...broken.map(({ name, state, detail }) => [html("strong", {}, name), ` is ${state}: `, detail]),
-    ...causes.map(({ name, state, detail }) => [tableLink(name), ` is ${state}: `, cause(detail)]),
+    ...causes.map(({ name, state, detail }) => [tableLink(name), ` is ${state}`, detail && `: ${cause(detail)}`]),
   ];
   const headline = late.length
     ? `${late.length} of ${counted(tables.length, "table")} ${late.length === 1 ? "is" : "are"} not current`

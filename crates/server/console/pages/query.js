@@ -1,15 +1,17 @@
 // The SQL editor.
 
-import { query, quoteTable, records } from "../api.js";
+import { loadTables, mayRead, query, quoteTable } from "../api.js";
 import { chart } from "../chart.js";
 import { card, counted, grid, html, isNumber, messageOf, note, update } from "../dom.js";
 
 const SHOWN_ROWS = 1000;
 const MOST_BARS = 60;
 
-export async function queryPage(container, _, given) {
+export async function queryPage(container, project, given) {
+  const tables = (await loadTables()).filter(({ name }) => mayRead(project, name));
+  const example = mayRead(project, "system.tables") ? "select name, state, rows from system.tables" : "";
   const editor = html("textarea", { rows: 7, spellcheck: "false", "aria-label": "SQL" });
-  editor.value = given ?? sessionStorage.getItem("query") ?? "select name, state, rows from system.tables";
+  editor.value = given ?? sessionStorage.getItem("query") ?? example;
   const [status, result] = [html("span", { class: "muted", role: "status" }), html("div", { class: "page result" })];
   const button = html("button", { class: "primary", click: run }, "Run");
 
@@ -38,7 +40,6 @@ export async function queryPage(container, _, given) {
     editor.value = `select * from ${quoteTable(name)} limit 100`;
     run();
   };
-  const tables = await records("select name from system.tables order by name");
   const list = tables.map(({ name }) => html("button", { class: "link", click: () => open(name) }, name));
   const controls = html("div", { class: "row" }, button, note("Ctrl+Enter"), status);
   const work = html("div", { class: "page" }, card("Query", editor, controls), result);

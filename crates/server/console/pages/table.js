@@ -1,20 +1,20 @@
 // One table: why it is held, its checks, its columns and their lineage, and its history.
 
-import { get, parseExact, query, quoteTable, records } from "../api.js";
+import { get, loadTables, mayRead, parseExact, query, quoteTable, system } from "../api.js";
 import { chart, timeLabel } from "../chart.js";
 import { ago, badge, card, cause, clock, code, count, counted, grid, html, messageOf, note, route, tableLink, tiles, tone, update } from "../dom.js";
-import { inputsOf, loadLineage, pathsToSources, readersOf } from "../lineage.js";
+import { inputsOf, pathsToSources, readersOf } from "../lineage.js";
 
 const HISTORY_ROWS = 10;
 const VOLUME_BARS = 30;
 
-export async function tablePage(container, _, name, column) {
+export async function tablePage(container, project, name, column) {
   const [state, columns, past, sample] = [0, 1, 2, 3].map(() => html("div", { class: "page" }));
   container.replaceChildren(state, columns, past, sample);
   const select = `select * from ${quoteTable(name)} limit`;
   const [lineage, history, first] = await Promise.all([
-    loadLineage(),
-    get("v1", "console", "history", name),
+    system(project, "lineage"),
+    mayRead(project, name) ? get("v1", "console", "history", name) : [],
     // A model that has never been built has a state to show, but no rows.
     query(`${select} 10`).catch(() => null),
   ]);
@@ -27,8 +27,8 @@ export async function tablePage(container, _, name, column) {
 
   const refresh = async () => {
     const [tables, checks] = await Promise.all([
-      records("select * from system.tables"),
-      records("select * from system.checks where table_name = $1", name),
+      loadTables(),
+      system(project, "checks", "where table_name = $1", name),
     ]);
     const table = tables.find((table) => table.name === name);
     if (!table) throw new Error(`There is no table ${name}.`);

@@ -8,12 +8,14 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
-use lakefeed_engine::Invalid;
+use futures::TryStreamExt;
+use lakefeed_engine::{Invalid, Query};
 use lakefeed_lake::{IdSet, RecordKind, Table};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Api, Owner, Refusal, Shared, blocking};
+use super::{Api, Caller, Refusal, Shared, blocking};
+use crate::access::Rights;
 use crate::encode::json_objects;
 
 /// How many of the newest snapshots a table's history is taken from.
@@ -44,6 +46,7 @@ const FILES: &[(&str, &str)] = &files![
 pub(super) fn router() -> Router<Arc<Api>> {
     let data = Router::new()
         .route("/v1/console/project", get(project))
+        .route("/v1/console/tables", get(tables))
         .route("/v1/console/history/{table}", get(history))
         .route("/v1/console/history/{table}/{snapshot}", get(difference));
     FILES.iter().fold(data, |router, &(name, text)| {
@@ -68,16 +71,50 @@ fn file(name: &str, text: &'static str) -> impl IntoResponse + use<> {
     (headers, text)
 }
 
-async fn project(State(api): Shared, _: Owner) -> Json<Value> {
-    Json(json!({"name": api.served.engine.project().settings.name, "buttons": api.served.buttons}))
+/// The project's name, and what this token can do in the console.
+async fn project(State(api): Shared, Caller(rights): Caller) -> Result<Json<Value>, Refusal> {
+    if !rights.may_query() {
+        return Err(Refusal::forbidden("read tables"));
+    }
+    let buttons = api.served.buttons.iter().filter(|button| rights.may_ingest(button.source));
+    Ok(Json(json!({
+        "name": api.served.engine.project().settings.name,
+        "buttons": Vec::from_iter(buttons),
+        "readable": rights.readable(),
+    })))
+}
+
+/// The rows of `system.tables`. A token that may not read it gets those of its own tables, without
+/// the columns that may tell of others.
+async fn tables(State(api): Shared, Caller(rights): Caller) -> Result<Json<Vec<Value>>, Refusal> {
+    if !rights.may_query() {
+        return Err(Refusal::forbidden("read tables"));
+    }
+    let sees_all = rights.may_read("system.tables");
+    let columns = if sees_all { "*" } else { "* except (source, detail)" };
+    let query = Query { sql: format!("select {columns} from system.tables"), ..Query::default() };
+    let (mut batches, mut rows) = (api.queries.run(query).await?.batches, Vec::new());
+    while let Some(batch) = batches.try_next().await? {
+        let objects = serde_json::from_slice::<Vec<Value>>(&json_objects(&batch)?);
+        rows.extend(objects.map_err(anyhow::Error::from)?);
+    }
+    rows.retain(|row| sees_all || row["name"].as_str().is_some_and(|name| rights.may_read(name)));
+    Ok(Json(rows))
+}
+
+/// Hidden tables hold models' state, which may be rows of any table.
+fn check_readable(rights: &Rights, name: &str) -> Result<(), Refusal> {
+    let is_readable = rights.may_read(name) && !name.starts_with('_');
+    is_readable.then_some(()).ok_or_else(|| Refusal::forbidden(format!("read `{name}`")))
 }
 
 /// The recent snapshots that changed the table, oldest first.
 async fn history(
     State(api): Shared,
-    _: Owner,
+    Caller(rights): Caller,
     Path(name): Path<String>,
 ) -> Result<Json<Value>, Refusal> {
+    check_readable(&rights, &name)?;
     let lake = api.served.engine.lake().clone();
     let records = blocking(move || {
         let numbers = lake.numbers()?;
@@ -103,9 +140,10 @@ struct Difference {
 /// The first rows that one snapshot removed from the table and added to it.
 async fn difference(
     State(api): Shared,
-    _: Owner,
+    Caller(rights): Caller,
     Path((name, number)): Path<(String, u64)>,
 ) -> Result<Json<Difference>, Refusal> {
+    check_readable(&rights, &name)?;
     let lake = api.served.engine.lake().clone();
     let compare = move || {
         let at = |number| anyhow::Ok(lake.at(number)?.table(&name).cloned());

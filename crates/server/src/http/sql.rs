@@ -1,11 +1,12 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 use arrow::datatypes::{FieldRef, Schema};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use datafusion::common::ScalarValue;
 use futures::{StreamExt, TryStreamExt, stream};
-use lakefeed_engine::{Answer, Query};
+use lakefeed_engine::{Answer, Invalid, Query};
 use lakefeed_project::ColumnType;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -44,10 +45,10 @@ pub(super) async fn sql(
     let SqlRequest { query, params, at } = read_json(request).await?;
     let query = Query {
         sql: query,
-        params: params.unwrap_or_default(),
+        params: params.into_iter().flatten().map(parameter).collect::<Result<_>>()?,
         at: at.map(|at| at.as_str().map_or_else(|| at.to_string(), str::to_owned)),
-        snapshot: None,
         readable: rights.readable(),
+        ..Query::default()
     };
     let answer = api.queries.run(query).await?;
     let headers = [
@@ -67,6 +68,20 @@ pub(super) async fn sql(
     })
     .inspect_err(|error| tracing::warn!("a query failed after its first rows: {error:#}"));
     Ok((headers, Body::from_stream(stream::iter([Ok(first)]).chain(later))).into_response())
+}
+
+fn parameter(value: Value) -> Result<ScalarValue> {
+    Ok(match value {
+        Value::Null => ScalarValue::Null,
+        Value::Bool(flag) => flag.into(),
+        Value::String(text) => text.into(),
+        Value::Number(number) => match (number.as_i64(), number.as_u64()) {
+            (Some(whole), _) => whole.into(),
+            (None, Some(large)) => ScalarValue::Decimal128(Some(large.into()), 20, 0),
+            (None, None) => number.as_f64().into(),
+        },
+        _ => bail!(Invalid("a parameter must be a text, a number, true, false or null".into())),
+    })
 }
 
 pub(super) fn describe_columns(schema: &Schema) -> Value {

@@ -6,6 +6,7 @@ use crate::queries::TimedOut;
 
 pub(super) const PROTOCOL_VIOLATION: &str = "08P01";
 pub(super) const NOT_SUPPORTED: &str = "0A000";
+pub(super) const INVALID_VALUE: &str = "22023";
 pub(super) const CANCELLED: &str = "57014";
 
 /// An error with a SQLSTATE of its own.

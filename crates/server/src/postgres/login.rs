@@ -15,8 +15,9 @@ use tokio::net::TcpStream;
 
 use super::Server;
 use super::catalog::DATABASE;
-use super::failure::PROTOCOL_VIOLATION;
+use super::failure::{INVALID_VALUE, PROTOCOL_VIOLATION};
 use super::scram::MECHANISM;
+use super::settings::Settings;
 use super::wire::Wire;
 use crate::access::Rights;
 
@@ -24,7 +25,7 @@ use crate::access::Rights;
 pub(super) async fn log_in(
     server: &Server,
     stream: TcpStream,
-) -> Result<Option<(Wire, Arc<Rights>)>> {
+) -> Result<Option<(Wire, Arc<Rights>, Settings)>> {
     let mut wire = Wire::new(stream);
     let startup = loop {
         match wire.receive().await? {
@@ -64,8 +65,12 @@ pub(super) async fn log_in(
     if !rights.may_query() {
         return wire.refuse("42501", "this token may not read tables").await;
     }
+    let mut settings = Settings::new(server.queries.engine().project().settings.timezone);
+    if let Err(error) = settings.start_with(&startup.parameters) {
+        return wire.refuse(INVALID_VALUE, error.to_string()).await;
+    }
     wire.send(Backend::Authentication(Authentication::Ok))?;
-    Ok(Some((wire, rights)))
+    Ok(Some((wire, rights, settings)))
 }
 
 fn agree_on_version(wire: &mut Wire, startup: &Startup) -> Result<()> {

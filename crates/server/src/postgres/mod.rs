@@ -10,6 +10,7 @@ mod parameters;
 mod portal;
 mod scram;
 mod session;
+mod settings;
 mod state;
 mod statement;
 mod types;
@@ -29,6 +30,7 @@ use tokio_rustls::TlsAcceptor;
 
 use self::scram::Verifiers;
 use self::session::Session;
+use self::state::State;
 use crate::access::Tokens;
 use crate::listener::accept;
 use crate::queries::Queries;
@@ -77,7 +79,7 @@ pub(crate) async fn serve(
 impl Server {
     async fn converse(&self, stream: TcpStream) -> Result<()> {
         let login = tokio::time::timeout(LOGIN_TIMEOUT, login::log_in(self, stream)).await??;
-        let Some((mut wire, rights)) = login else { return Ok(()) };
+        let Some((mut wire, rights, settings)) = login else { return Ok(()) };
         let Ok(_seat) = self.seats.try_acquire() else {
             return wire
                 .refuse("53300", format!("there are {MOST_SESSIONS} sessions already"))
@@ -86,7 +88,8 @@ impl Server {
         let (pid, secret) = uuid::Uuid::new_v4().as_u64_pair();
         let key = (pid as i32 & i32::MAX, secret as i32);
         let cancel = self.sessions.lock().entry(key).or_default().clone();
-        let ended = Session::new(wire, self.queries.clone(), rights).run(key, &cancel).await;
+        let state = State::new(self.queries.clone(), rights, settings, key.0);
+        let ended = Session::new(wire, state).run(key, &cancel).await;
         self.sessions.lock().remove(&key);
         ended
     }

@@ -1,18 +1,19 @@
 //! The values bound to `$1`, `$2`... They travel beside the query and never enter its text.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use arrow::temporal_conversions::{date32_to_datetime, time64us_to_time, timestamp_us_to_datetime};
 use bytes::Buf;
-use postgres_types::{FromSql, Type};
-use serde_json::Value;
+use datafusion::common::ScalarValue;
+use postgres_types::{FromSql, Kind, Type};
 
 use super::failure::{NOT_SUPPORTED, failure};
-use super::types::{EPOCH_DAYS, EPOCH_MICROS};
-use crate::sql_text::{Piece, pieces};
+use super::types::{EPOCH_DAYS, EPOCH_MICROS, FAR};
+use crate::sql_text::{Piece, pieces, tokens};
 
 pub(super) struct Parameter {
-    pub value: Value,
-    /// The SQL type that the value is cast to, where JSON does not tell it.
+    /// A whole number, bytes, text, or a list of one of these.
+    pub value: ScalarValue,
+    /// The SQL type that the value is cast to, where it is none of those.
     cast: Option<String>,
 }
 
@@ -20,38 +21,123 @@ impl Parameter {
     /// A parameter of no stated type is text, which the query converts as it would a literal.
     pub fn decode(oid: u32, binary: bool, bytes: Option<&[u8]>) -> Result<Self> {
         let kind = Type::from_oid(oid).unwrap_or(Type::TEXT);
-        let text = match bytes {
-            Some(bytes) if binary => Some(binary_as_text(&kind, bytes)?),
-            Some(bytes) => Some(in_engine_terms(&kind, str::from_utf8(bytes)?)),
-            None => None,
+        let Kind::Array(element) = kind.kind() else {
+            let value = scalar(&kind, binary, bytes)?;
+            return Ok(Self { cast: cast(&kind, std::slice::from_ref(&value)), value });
         };
-        let cast = match kind {
-            Type::BOOL => "boolean".into(),
-            Type::INT2 | Type::INT4 | Type::INT8 | Type::OID => {
-                let number = text.map(|text| text.trim().parse::<i64>()).transpose()?;
-                // Left bare, so that it can stand in LIMIT.
-                return Ok(Self {
-                    value: number.into(),
-                    cast: number.is_none().then(|| "bigint".into()),
-                });
+        let values: Vec<_> = match bytes {
+            None => Vec::new(),
+            Some(bytes) if binary => {
+                let items = Vec::<Option<&[u8]>>::from_sql(&kind, bytes).map_err(|e| anyhow!(e))?;
+                items.into_iter().map(|item| scalar(element, true, item)).collect::<Result<_>>()?
             }
-            Type::FLOAT4 => "real".into(),
-            Type::FLOAT8 => "double".into(),
-            Type::NUMERIC => format!("decimal(38, {})", text.as_deref().map_or(0, scale_of)),
-            Type::DATE | Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ | Type::INTERVAL => {
-                kind.name().into()
-            }
-            _ if kind == Type::BYTEA || matches!(kind.kind(), postgres_types::Kind::Array(_)) => {
-                return Err(unsupported(&kind));
-            }
-            _ => return Ok(Self { value: text.into(), cast: None }),
+            Some(bytes) => (array_items(str::from_utf8(bytes)?)?.iter())
+                .map(|item| scalar(element, false, item.as_deref().map(str::as_bytes)))
+                .collect::<Result<_>>()?,
         };
-        Ok(Self { value: text.into(), cast: Some(cast) })
+        let data_type = scalar(element, false, None)?.data_type();
+        let value = match bytes {
+            Some(_) => ScalarValue::List(ScalarValue::new_list_nullable(&values, &data_type)),
+            None => ScalarValue::new_null_list(data_type, true, 1),
+        };
+        Ok(Self { value, cast: cast(element, &values).map(|element| element + "[]") })
     }
 }
 
-fn unsupported(kind: &Type) -> anyhow::Error {
-    failure(NOT_SUPPORTED, format!("a parameter of type {kind} is not supported; pass it as text"))
+fn scalar(kind: &Type, binary: bool, bytes: Option<&[u8]>) -> Result<ScalarValue> {
+    if *kind == Type::BYTEA {
+        let decode = |bytes: &[u8]| if binary { Ok(bytes.to_vec()) } else { unescape(bytes) };
+        return Ok(ScalarValue::Binary(bytes.map(decode).transpose()?));
+    }
+    let text = match bytes {
+        Some(bytes) if binary => Some(binary_as_text(kind, bytes)?),
+        Some(bytes) => Some(in_engine_terms(kind, str::from_utf8(bytes)?)),
+        None => None,
+    };
+    Ok(match *kind {
+        Type::INT2 | Type::INT4 | Type::INT8 | Type::OID => {
+            ScalarValue::Int64(text.map(|text| text.trim().parse()).transpose()?)
+        }
+        _ => ScalarValue::Utf8(text),
+    })
+}
+
+/// Whole numbers are left bare, so that they can stand in LIMIT.
+fn cast(kind: &Type, values: &[ScalarValue]) -> Option<String> {
+    Some(match *kind {
+        Type::BOOL => "boolean".into(),
+        Type::FLOAT4 => "real".into(),
+        Type::FLOAT8 => "double".into(),
+        Type::NUMERIC => {
+            let scales = values.iter().filter_map(|value| value.try_as_str()?.map(scale_of));
+            format!("decimal(38, {})", scales.max().unwrap_or(0))
+        }
+        Type::DATE | Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ | Type::INTERVAL => {
+            kind.name().into()
+        }
+        _ => return None,
+    })
+}
+
+/// The items of an array as Postgres writes it, such as `{a,"b c",NULL}`.
+fn array_items(text: &str) -> Result<Vec<Option<String>>> {
+    const FORM: &str = r#"an array must have one dimension, and be written like {1,2} or {"a b"}"#;
+    let inside = text.trim().strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+    let mut rest = inside.context(FORM)?.trim().chars().peekable();
+    let mut items = Vec::new();
+    while rest.peek().is_some() {
+        let (mut item, mut in_quotes, mut is_literal, mut length) =
+            (String::new(), false, false, 0);
+        while let Some(character) = rest.next() {
+            match character {
+                '"' => (in_quotes, is_literal) = (!in_quotes, true),
+                '\\' => {
+                    item.push(rest.next().context(FORM)?);
+                    is_literal = true;
+                }
+                _ if in_quotes => item.push(character),
+                ',' => {
+                    ensure!(rest.peek().is_some(), FORM);
+                    break;
+                }
+                '{' | '}' => bail!(FORM),
+                // Bare spaces count only within an item.
+                _ if character.is_ascii_whitespace() => {
+                    item.extend((!item.is_empty()).then_some(character));
+                    continue;
+                }
+                _ => item.push(character),
+            }
+            length = item.len();
+        }
+        ensure!(!in_quotes && (is_literal || length > 0), FORM);
+        item.truncate(length);
+        items.push((is_literal || !item.eq_ignore_ascii_case("null")).then_some(item));
+    }
+    Ok(items)
+}
+
+/// A `bytea` as text: `\x` and hex digits, or else bytes with octal escapes.
+fn unescape(mut text: &[u8]) -> Result<Vec<u8>> {
+    const FORM: &str = r"bytes must be written like \x00ff";
+    let byte = |digits: &[u8], radix| u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok();
+    if let Some(hex) = text.strip_prefix(br"\x") {
+        let bytes = hex.chunks(2).map(|pair| byte(pair, 16).filter(|_| pair.len() == 2));
+        return bytes.collect::<Option<_>>().context(FORM);
+    }
+    let mut bytes = Vec::new();
+    loop {
+        let (next, length) = match text {
+            [] => return Ok(bytes),
+            [b'\\', b'\\', ..] => (b'\\', 2),
+            [b'\\', rest @ ..] => {
+                (rest.get(..3).and_then(|octal| byte(octal, 8)).context(FORM)?, 4)
+            }
+            [plain, ..] => (*plain, 1),
+        };
+        bytes.push(next);
+        text = &text[length..];
+    }
 }
 
 /// Rewrites the spellings that Postgres takes and the query engine reads otherwise or not at all.
@@ -88,7 +174,6 @@ fn scale_of(number: &str) -> i64 {
 }
 
 fn binary_as_text(kind: &Type, mut bytes: &[u8]) -> Result<String> {
-    const FAR: &str = "a date or time is out of range";
     let instant = |micros: i64| timestamp_us_to_datetime(micros.checked_add(EPOCH_MICROS)?);
     Ok(match *kind {
         Type::BOOL => (bytes.try_get_u8()? != 0).to_string(),
@@ -112,7 +197,10 @@ fn binary_as_text(kind: &Type, mut bytes: &[u8]) -> Result<String> {
         }
         Type::UUID => uuid::Uuid::from_slice(bytes)?.to_string(),
         _ if <&str>::accepts(kind) => str::from_utf8(bytes)?.into(),
-        _ => return Err(unsupported(kind)),
+        _ => {
+            let message = format!("a parameter of type {kind} is not supported; pass it as text");
+            return Err(failure(NOT_SUPPORTED, message));
+        }
     })
 }
 
@@ -141,6 +229,31 @@ fn position(piece: Piece, text: &str) -> Option<usize> {
 /// The highest `$n` in the statement.
 pub(super) fn count(sql: &str) -> usize {
     pieces(sql).filter_map(|(piece, text)| position(piece, text)).max().map_or(0, |last| last + 1)
+}
+
+/// The statement with `any($1)` turned to `($1)`, where it takes the type of what it is compared
+/// with, and the parameters that this or a cast shows to be arrays.
+pub(super) fn without_arrays(sql: &str) -> (String, Vec<usize>) {
+    let (words, mut arrays): (Vec<_>, _) = (tokens(sql).collect(), Vec::new());
+    let is = |word: &str, keywords: &[&str]| keywords.iter().any(|k| word.eq_ignore_ascii_case(k));
+    let mut plain = sql.to_owned();
+    for start in 0..words.len() {
+        let array = match &words[start..] {
+            [word, "(", array, ")", ..]
+                if is(word, &["any", "some", "all"]) && array.starts_with('$') =>
+            {
+                let offset = word.as_ptr().addr() - sql.as_ptr().addr();
+                plain.replace_range(offset..offset + word.len(), &" ".repeat(word.len()));
+                array
+            }
+            [word, "(", array, ")", ..] if is(word, &["unnest", "cardinality"]) => array,
+            [array, ":", ":", _, "[", ..] => array,
+            [array, word, _, "[", ..] if is(word, &["as"]) => array,
+            _ => continue,
+        };
+        arrays.extend(position(Piece::Code, array));
+    }
+    (plain, arrays)
 }
 
 /// Wraps each placeholder in the cast that its parameter needs.

@@ -77,7 +77,7 @@ impl Portal {
         self.start(state).await?;
         let complete = |tag: String| Backend::CommandComplete(CommandComplete::new(tag));
         let Some(answer) = &mut self.answer else {
-            return wire.send(match state.apply(&self.statement) {
+            return wire.send(match state.apply(&self.statement)? {
                 Some(tag) => complete(tag.into()),
                 None => Backend::EmptyQueryResponse(EmptyQueryResponse::new()),
             });
@@ -91,7 +91,8 @@ impl Portal {
                     wire.flush().await?;
                 }
             } else if let Some(batch) = answer.batches.try_next().await? {
-                let columns = Column::of(&batch, |index| self.formats.is_binary(index))?;
+                let is_binary = |index| self.formats.is_binary(index);
+                let columns = Column::of(&batch, state.settings().zone, is_binary)?;
                 self.current = (columns, 0..batch.num_rows());
             } else {
                 answer.batches = Box::pin(futures::stream::empty());

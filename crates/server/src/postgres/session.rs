@@ -1,7 +1,6 @@
 //! A logged-in connection: the simple and the extended query protocol.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use anyhow::Result;
 use pgwire::messages::data::{NoData, ParameterDescription};
@@ -15,14 +14,12 @@ use postgres_types::Type;
 use tokio::sync::Notify;
 
 use super::CancelKey;
-use super::failure::{CANCELLED, PROTOCOL_VIOLATION, error_response, failure};
+use super::failure::{CANCELLED, INVALID_VALUE, PROTOCOL_VIOLATION, error_response, failure};
 use super::parameters::{self, Parameter};
 use super::portal::{Formats, Portal};
-use super::state::{REPORTED, State};
+use super::state::State;
 use super::statement::Statement;
 use super::wire::Wire;
-use crate::access::Rights;
-use crate::queries::Queries;
 use crate::split_statements;
 
 const MOST_PREPARED: usize = 1000;
@@ -40,19 +37,17 @@ pub(super) struct Session {
     state: State,
     prepared: HashMap<String, Prepared>,
     portals: HashMap<String, Portal>,
+    /// The value of each setting that the client last heard.
+    reported: HashMap<&'static str, String>,
 }
 
 impl Session {
-    pub fn new(wire: Wire, queries: Queries, rights: Arc<Rights>) -> Self {
-        let state = State::new(queries, rights);
-        Self { wire, state, prepared: HashMap::new(), portals: HashMap::new() }
+    pub fn new(wire: Wire, state: State) -> Self {
+        let (prepared, portals, reported) = Default::default();
+        Self { wire, state, prepared, portals, reported }
     }
 
     pub async fn run(mut self, (pid, secret): CancelKey, cancel: &Notify) -> Result<()> {
-        for (name, value) in REPORTED {
-            self.wire
-                .send(Backend::ParameterStatus(ParameterStatus::new(name.into(), value.into())))?;
-        }
         self.wire
             .send(Backend::BackendKeyData(BackendKeyData::new(pid, SecretKey::I32(secret))))?;
         self.ready().await?;
@@ -87,6 +82,13 @@ impl Session {
     async fn ready(&mut self) -> Result<()> {
         if !self.state.in_transaction() {
             self.portals.clear();
+        }
+        for (name, value) in self.state.settings().reported() {
+            if self.reported.get(name).is_none_or(|heard| heard != value) {
+                self.reported.insert(name, value.into());
+                let status = ParameterStatus::new(name.into(), value.into());
+                self.wire.send(Backend::ParameterStatus(status))?;
+            }
         }
         self.wire.send(Backend::ReadyForQuery(ReadyForQuery::new(self.state.status())))?;
         self.wire.flush().await
@@ -140,8 +142,10 @@ impl Session {
     }
 
     async fn execute(&mut self, portal: &mut Portal, most_rows: Option<usize>) -> Result<()> {
-        if let Statement::Deallocate(name) = &portal.statement {
-            self.prepared.retain(|key, _| name.as_ref().is_some_and(|name| name != key));
+        match &portal.statement {
+            Statement::Deallocate(Some(name)) => drop(self.prepared.remove(name)),
+            Statement::Deallocate(None) | Statement::Discard => self.prepared.clear(),
+            _ => {}
         }
         portal.execute(&mut self.state, &mut self.wire, most_rows).await
     }
@@ -169,7 +173,7 @@ impl Session {
         let values = parameter_oids.iter().zip(&bind.parameters).enumerate();
         let values = values.map(|(index, (oid, bytes))| {
             Parameter::decode(*oid, formats.is_binary(index), bytes.as_deref())
-                .map_err(|error| failure("22023", format!("${}: {error:#}", index + 1)))
+                .map_err(|error| failure(INVALID_VALUE, format!("${}: {error:#}", index + 1)))
         });
         let results = Formats(bind.result_column_format_codes);
         let portal = Portal::new(statement.clone(), values.collect::<Result<_>>()?, results);

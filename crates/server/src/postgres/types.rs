@@ -81,3 +81,4 @@ pub(super) fn type_name(oid: u32, modifier: i32) -> Option<String> {
 /// Binary dates and times count from 2000-01-01.
 pub(super) const EPOCH_DAYS: i32 = 10_957;
 pub(super) const EPOCH_MICROS: i64 = EPOCH_DAYS as i64 * 86_400_000_000;
+pub(super) const FAR: &str = "a date or time is out of range";

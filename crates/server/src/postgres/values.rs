@@ -8,19 +8,32 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::*;
 use arrow::temporal_conversions::{date32_to_datetime, time64us_to_time, timestamp_us_to_datetime};
 use bytes::{BufMut, BytesMut};
+use chrono::{NaiveDateTime, Offset, TimeZone};
+use chrono_tz::Tz;
 use postgres_types::{Kind, Type};
 
-use super::types::{EPOCH_DAYS, EPOCH_MICROS, served_as};
+use super::types::{EPOCH_DAYS, EPOCH_MICROS, FAR, served_as};
 use crate::CellText;
 
 pub(super) struct Column {
     postgres: Type,
     values: ArrayRef,
-    binary: bool,
+    format: Format,
+}
+
+#[derive(Clone, Copy)]
+enum Format {
+    /// With instants in this zone.
+    Text(Tz),
+    Binary,
 }
 
 impl Column {
-    pub fn of(batch: &RecordBatch, is_binary: impl Fn(usize) -> bool) -> Result<Vec<Self>> {
+    pub fn of(
+        batch: &RecordBatch,
+        zone: Tz,
+        is_binary: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Self>> {
         let columns = batch.schema_ref().fields().iter().zip(batch.columns()).enumerate();
         let prepared = columns.map(|(index, (field, values))| {
             let (postgres, written) = served_as(values.data_type());
@@ -32,7 +45,8 @@ impl Column {
                 let strict = CastOptions { safe: false, ..CastOptions::default() };
                 cast_with_options(values, &written, &strict)?
             };
-            Ok(Self { postgres, values, binary: is_binary(index) })
+            let format = if is_binary(index) { Format::Binary } else { Format::Text(zone) };
+            Ok(Self { postgres, values, format })
         });
         prepared.collect()
     }
@@ -44,8 +58,8 @@ pub(super) fn write_row(columns: &[Column], row: usize, out: &mut BytesMut) -> R
     out.put_u8(b'D');
     let written = with_length(4, out, |out| {
         out.put_i16(columns.len().try_into()?);
-        columns.iter().try_for_each(|Column { postgres, values, binary }| {
-            write_field(postgres, values, row, *binary, out)
+        columns.iter().try_for_each(|Column { postgres, values, format }| {
+            write_field(postgres, values, row, *format, out)
         })
     });
     written.inspect_err(|_| out.truncate(start))
@@ -69,23 +83,24 @@ fn write_field(
     kind: &Type,
     values: &ArrayRef,
     row: usize,
-    binary: bool,
+    format: Format,
     out: &mut BytesMut,
 ) -> Result<()> {
     if values.is_null(row) {
         out.put_i32(-1);
         return Ok(());
     }
-    let write = if binary { write_binary } else { write_text };
-    with_length(0, out, |out| write(kind, values, row, out))
+    with_length(0, out, |out| match format {
+        Format::Text(zone) => write_text(values, row, zone, out),
+        Format::Binary => write_binary(kind, values, row, out),
+    })
 }
 
 fn value<T: ArrowPrimitiveType>(values: &ArrayRef, row: usize) -> T::Native {
     values.as_primitive::<T>().value(row)
 }
 
-fn write_text(kind: &Type, values: &ArrayRef, row: usize, out: &mut BytesMut) -> Result<()> {
-    const FAR: &str = "a date or time is out of range";
+fn write_text(values: &ArrayRef, row: usize, zone: Tz, out: &mut BytesMut) -> Result<()> {
     match values.data_type() {
         DataType::Boolean => out.put_u8(if values.as_boolean().value(row) { b't' } else { b'f' }),
         DataType::Int16 => write!(out, "{}", value::<Int16Type>(values, row))?,
@@ -105,16 +120,28 @@ fn write_text(kind: &Type, values: &ArrayRef, row: usize, out: &mut BytesMut) ->
             let micros = value::<Time64MicrosecondType>(values, row);
             write!(out, "{}", time64us_to_time(micros).context(FAR)?)?;
         }
-        DataType::Timestamp(_, zone) => {
+        DataType::Timestamp(_, stated) => {
             let time = timestamp_us_to_datetime(value::<TimestampMicrosecondType>(values, row));
-            write!(out, "{}{}", time.context(FAR)?, if zone.is_some() { "+00" } else { "" })?;
+            match (time.context(FAR)?, stated) {
+                (time, None) => write!(out, "{time}")?,
+                (time, Some(_)) => write_instant(time, zone, out)?,
+            }
         }
         DataType::Interval(_) => {
             write_interval(value::<IntervalMonthDayNanoType>(values, row), out)?
         }
-        DataType::List(_) => write_array_text(kind, values.as_list(), row, out)?,
+        DataType::List(_) => write_array_text(values.as_list(), row, zone, out)?,
         _ => out.put_slice(values.as_string::<i32>().value(row).as_bytes()),
     }
+    Ok(())
+}
+
+/// The offset has minutes and seconds only where it needs them.
+fn write_instant(utc: NaiveDateTime, zone: Tz, out: &mut BytesMut) -> Result<()> {
+    let offset = zone.offset_from_utc_datetime(&utc).fix();
+    let local = utc.checked_add_offset(offset).context(FAR)?;
+    write!(out, "{local}{offset}")?;
+    out.truncate(out.strip_suffix(b":00").map_or(out.len(), <[u8]>::len));
     Ok(())
 }
 
@@ -146,7 +173,7 @@ fn write_interval(interval: IntervalMonthDayNano, out: &mut BytesMut) -> Result<
     Ok(())
 }
 
-fn write_array_text(kind: &Type, lists: &ListArray, row: usize, out: &mut BytesMut) -> Result<()> {
+fn write_array_text(lists: &ListArray, row: usize, zone: Tz, out: &mut BytesMut) -> Result<()> {
     let elements = lists.value(row);
     out.put_u8(b'{');
     for index in 0..elements.len() {
@@ -158,7 +185,7 @@ fn write_array_text(kind: &Type, lists: &ListArray, row: usize, out: &mut BytesM
             continue;
         }
         let start = out.len();
-        write_text(kind, &elements, index, out)?;
+        write_text(&elements, index, zone, out)?;
         let text = str::from_utf8(&out[start..])?;
         let is_plain =
             text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:".contains(&byte));
@@ -200,10 +227,10 @@ fn write_binary(kind: &Type, values: &ArrayRef, row: usize, out: &mut BytesMut) 
             let header = [length.min(1), has_nulls.into(), element.oid() as i32, length, 1];
             header[..if length > 0 { 5 } else { 3 }].iter().for_each(|word| out.put_i32(*word));
             (0..elements.len())
-                .try_for_each(|at| write_field(element, &elements, at, true, out))?;
+                .try_for_each(|at| write_field(element, &elements, at, Format::Binary, out))?;
         }
         _ if *kind == Type::NUMERIC => write_numeric(values.as_string::<i32>().value(row), out),
-        _ => write_text(kind, values, row, out)?,
+        _ => out.put_slice(values.as_string::<i32>().value(row).as_bytes()),
     }
     Ok(())
 }

@@ -3,66 +3,25 @@
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use arrow::array::Array;
+use datafusion::common::ScalarValue;
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, DataType, Expr, Function, FunctionArg, FunctionArgExpr,
-    FunctionArguments, Ident, JoinOperator, ObjectName, Query, Select, SelectItem, SetExpr,
-    TableFactor, VisitorMut, visit_expressions, visit_expressions_mut,
+    self, BinaryOperator, DataType, Expr, Ident, JoinOperator, ObjectName, Query, Select,
+    SelectItem, SetExpr, TableFactor, VisitorMut, visit_expressions, visit_relations,
 };
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
-use serde_json::Value;
+use lakefeed_sql::numbered_name;
 
 use super::tables::{Relation, is_always_empty, oid};
-use crate::postgres::state::setting;
-
-/// Separates a column's name from the number that makes it unique, as DataFusion requires.
-const MARK: char = '\u{1}';
-
-/// Functions, and the SQL that stands for them. `$1` is the first argument. The catalog's arrays
-/// hold privileges and options, which are all NULL.
-const FUNCTIONS: [(&str, &str); 9] = [
-    (
-        "current_database current_catalog current_user session_user user pg_get_userbyid",
-        "'lakefeed'",
-    ),
-    ("current_schema", "'public'"),
-    ("current_schemas", "make_array('pg_catalog', 'public')"),
-    ("version", concat!("'PostgreSQL 15.0 (Lakefeed ", env!("CARGO_PKG_VERSION"), ")'")),
-    ("pg_encoding_to_char", "'UTF8'"),
-    ("pg_is_in_recovery", "false"),
-    (
-        "pg_table_is_visible pg_type_is_visible has_table_privilege has_schema_privilege \
-         has_column_privilege has_any_column_privilege has_database_privilege",
-        "true",
-    ),
-    (
-        "pg_get_expr obj_description col_description shobj_description pg_size_pretty \
-         array_to_string array_length",
-        "cast(null as text)",
-    ),
-    (
-        "quote_ident",
-        r#"case when $1 ~ '^[a-z_][a-z0-9_]*$' then $1 else '"' || replace($1, '"', '""') || '"' end"#,
-    ),
-];
-
-fn replacement(function: &str) -> Option<&'static str> {
-    let entry = FUNCTIONS.iter().find(|(names, _)| names.split(' ').any(|name| name == function));
-    entry.map(|(_, sql)| *sql)
-}
-
-pub(super) fn is_session_function(name: &str) -> bool {
-    name == "current_setting" || (replacement(name).is_some() && !name.starts_with("array_"))
-}
-
-pub(super) fn shown_name(name: &str) -> &str {
-    name.split(MARK).next().unwrap_or(name)
-}
+use crate::postgres::settings::Settings;
 
 pub(super) struct Rewriter<'a> {
     pub relations: &'a [Relation],
-    pub parameters: &'a [Value],
+    pub parameters: &'a [ScalarValue],
+    pub settings: &'a Settings,
+    pub pid: i32,
 }
 
 type Flow = ControlFlow<anyhow::Error>;
@@ -99,13 +58,30 @@ impl VisitorMut for Rewriter<'_> {
                 SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => expr,
                 _ => continue,
             };
-            let name = if is_first { name } else { format!("{name}{MARK}{number}") };
+            let name = if is_first { name } else { numbered_name(&name, number) };
             *item = SelectItem::ExprWithAlias {
                 expr: expr.clone(),
                 alias: Ident::with_quote('"', name),
             };
         }
         ControlFlow::Continue(())
+    }
+
+    /// A function in FROM gives a column that is named as its table.
+    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> Flow {
+        let TableFactor::Table { name, alias: Some(alias), args: Some(args), .. } = factor else {
+            return ControlFlow::Continue(());
+        };
+        let args: Vec<_> = args.args.iter().map(ToString::to_string).collect();
+        let column = alias.columns.first().map_or(&alias.name, |column| &column.name);
+        let call = format!("{}({})", last_part(name), args.join(", "));
+        let rows = match last_part(name).as_str() {
+            "generate_series" => format!("unnest({call})"),
+            _ => call,
+        };
+        let sql = format!("(select {rows} as {column}) as {}", alias.name);
+        let derived = parser(&sql).and_then(|mut parser| Ok(parser.parse_table_factor()?));
+        flow(derived.map(|derived| *factor = derived))
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> Flow {
@@ -118,9 +94,15 @@ impl Rewriter<'_> {
         Ok(match expr {
             Expr::Collate { expr, .. } => Some(*expr.clone()),
             Expr::Cast { expr, data_type, .. } => self.plainer_cast(expr, data_type),
-            Expr::Function(function) => plainer_call(function)?,
+            Expr::Function(function) => self.plainer_call(function)?,
+            // DataFusion has `IN (subquery)` only in filters, and tools use it anywhere to ask
+            // whether a schema is on the search path.
+            Expr::InSubquery { expr, subquery, negated: false } if reads_no_table(subquery) => {
+                let members = format!("select array_agg(member) from ({subquery}) as t(member)");
+                Some(expression(&format!("array_has(({members}), {expr})"))?)
+            }
             Expr::Identifier(name) if name.value.eq_ignore_ascii_case("current_schema") => {
-                Some(text("public"))
+                Some(self.current_schema())
             }
             Expr::BinaryOp { op, .. } => {
                 if let BinaryOperator::PGCustomBinaryOperator(parts) = op
@@ -143,11 +125,7 @@ impl Rewriter<'_> {
     fn parameter(&self, name: &str) -> Result<Expr> {
         let index = name[1..].parse::<usize>().ok().and_then(|number| number.checked_sub(1));
         let value = index.and_then(|index| self.parameters.get(index));
-        Ok(match value.with_context(|| format!("{name} has no value"))? {
-            Value::String(value) => text(value),
-            Value::Number(value) => number(value),
-            _ => Expr::value(ast::Value::Null),
-        })
+        constant(value.with_context(|| format!("{name} has no value"))?)
     }
 
     /// Object ids are plain numbers here, and names plain text.
@@ -175,31 +153,23 @@ impl Rewriter<'_> {
     }
 }
 
-fn plainer_call(function: &mut Function) -> Result<Option<Expr>> {
-    let name = last_part(&function.name);
-    function.name = vec![Ident::new(&name)].into();
-    let first = match &function.args {
-        FunctionArguments::List(list) => list.args.first(),
-        _ => None,
-    };
-    let first = match first {
-        Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(first))) => Some(first),
-        _ => None,
-    };
-    if let ("current_setting", Some(name)) = (name.as_str(), first.and_then(literal)) {
-        return Ok(Some(text(setting(name)?)));
-    }
-    let Some(sql) = replacement(&name) else { return Ok(None) };
-    let mut expanded = expression(sql)?;
-    let _ = visit_expressions_mut(&mut expanded, |part| {
-        if let (Expr::Value(value), Some(first)) = (&*part, first)
-            && matches!(value.value, ast::Value::Placeholder(_))
-        {
-            *part = first.clone();
+fn constant(value: &ScalarValue) -> Result<Expr> {
+    Ok(match value {
+        ScalarValue::Utf8(Some(value)) => text(value),
+        ScalarValue::Int64(Some(value)) => number(value),
+        ScalarValue::List(lists) if lists.is_valid(0) => {
+            let items = lists.value(0);
+            let item = |index| constant(&ScalarValue::try_from_array(&items, index)?);
+            array((0..items.len()).map(item).collect::<Result<_>>()?)
         }
-        ControlFlow::<()>::Continue(())
-    });
-    Ok(Some(expanded))
+        _ if value.is_null() => Expr::value(ast::Value::Null),
+        _ => bail!("a query of the catalog takes no parameter of type {}", value.data_type()),
+    })
+}
+
+fn reads_no_table(query: &Query) -> bool {
+    let SetExpr::Select(select) = &*query.body else { return false };
+    !select.from.is_empty() && visit_relations(query, |_| ControlFlow::Break(())).is_continue()
 }
 
 /// The first SELECT of a query that inner-joins an empty table in each of its branches.
@@ -265,12 +235,12 @@ fn column_name(item: &SelectItem) -> String {
     name.unwrap_or("?column?".into())
 }
 
-fn last_part(name: &ObjectName) -> String {
+pub(super) fn last_part(name: &ObjectName) -> String {
     let last = name.0.last().and_then(|part| part.as_ident());
     last.map(|ident| ident.value.to_lowercase()).unwrap_or_default()
 }
 
-fn literal(expr: &Expr) -> Option<&str> {
+pub(super) fn literal(expr: &Expr) -> Option<&str> {
     match expr {
         Expr::Value(ast::ValueWithSpan { value: ast::Value::SingleQuotedString(text), .. }) => {
             Some(text)
@@ -279,18 +249,22 @@ fn literal(expr: &Expr) -> Option<&str> {
     }
 }
 
-fn text(value: &str) -> Expr {
+pub(super) fn text(value: &str) -> Expr {
     Expr::value(ast::Value::SingleQuotedString(value.into()))
 }
 
-fn number(value: impl ToString) -> Expr {
+pub(super) fn number(value: impl ToString) -> Expr {
     Expr::value(ast::Value::Number(value.to_string(), false))
+}
+
+pub(super) fn array(elem: Vec<Expr>) -> Expr {
+    Expr::Array(ast::Array { elem, named: true })
 }
 
 fn parser(sql: &str) -> Result<Parser<'static>> {
     Ok(Parser::new(&PostgreSqlDialect {}).try_with_sql(sql)?)
 }
 
-fn expression(sql: &str) -> Result<Expr> {
+pub(super) fn expression(sql: &str) -> Result<Expr> {
     Ok(parser(sql)?.parse_expr()?)
 }

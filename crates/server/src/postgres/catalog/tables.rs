@@ -13,7 +13,7 @@ use postgres_types::Type;
 use serde_json::{Value, json};
 
 use super::DATABASE;
-use crate::postgres::state::settings;
+use crate::postgres::settings::Settings;
 use crate::postgres::types::{TYPES, modifier, served_as, type_name};
 
 const CATALOG_OID: u32 = 11;
@@ -21,7 +21,7 @@ const OWNER_OID: u32 = 10;
 
 /// Each table's columns. `#` marks a number and `?` a boolean; the others are text. A column that
 /// the rows do not mention is 0, false or NULL.
-const TABLES: [(&str, &str); 17] = [
+const TABLES: [(&str, &str); 18] = [
     ("pg_namespace", "#oid nspname #nspowner nspacl"),
     (
         "pg_class",
@@ -46,7 +46,12 @@ const TABLES: [(&str, &str); 17] = [
         "#oid datname #datdba #encoding datcollate datctype ?datistemplate ?datallowconn \
          datlocprovider datlocale daticulocale daticurules datacl",
     ),
-    ("pg_roles", "#oid rolname ?rolsuper ?rolcanlogin"),
+    (
+        "pg_roles",
+        "#oid rolname ?rolsuper ?rolinherit ?rolcreaterole ?rolcreatedb ?rolcanlogin \
+         #rolconnlimit rolvaliduntil ?rolreplication ?rolbypassrls",
+    ),
+    ("pg_stat_user_tables", "#relid schemaname relname #n_live_tup"),
     ("pg_settings", "name setting"),
     ("pg_tables", "schemaname tablename tableowner"),
     ("pg_am", "#oid amname"),
@@ -67,7 +72,8 @@ const TABLES: [(&str, &str); 17] = [
 /// Catalog tables about things that a lake does not have, beside those above that stay empty.
 const ALWAYS_EMPTY: &str = "pg_attrdef pg_description pg_index pg_collation pg_constraint pg_enum \
     pg_extension pg_inherits pg_policy pg_proc pg_publication pg_publication_rel pg_rewrite \
-    pg_statistic_ext pg_trigger table_constraints key_column_usage referential_constraints";
+    pg_statistic_ext pg_trigger pg_auth_members pg_foreign_table foreign_tables \
+    table_constraints key_column_usage referential_constraints";
 
 pub(super) fn is_always_empty(table: &str) -> bool {
     ALWAYS_EMPTY.split(' ').any(|name| name == table)
@@ -104,16 +110,17 @@ pub(super) fn relations(tables: Vec<(String, SchemaRef)>) -> Vec<Relation> {
     split.collect()
 }
 
-pub(super) fn context(relations: &[Relation]) -> Result<SessionContext> {
-    let config = SessionConfig::new()
+pub(super) fn context(relations: &[Relation], settings: &Settings) -> Result<SessionContext> {
+    let mut config = SessionConfig::new()
         .with_default_catalog_and_schema(DATABASE, "pg_catalog")
         .with_target_partitions(1);
+    config.options_mut().execution.time_zone = Some(settings.zone.name().into());
     let context = SessionContext::new_with_config(config);
     if let Some(catalog) = context.catalog(DATABASE) {
         catalog.register_schema("information_schema", Arc::new(MemorySchemaProvider::new()))?;
     }
     for (name, columns) in TABLES {
-        context.register_table(name, Arc::new(table(columns, rows(name, relations))?))?;
+        context.register_table(name, Arc::new(table(columns, rows(name, relations, settings))?))?;
     }
     context.register_udf(format_type());
     Ok(context)
@@ -137,7 +144,7 @@ fn table(columns: &str, mut rows: Vec<Value>) -> Result<MemTable> {
     Ok(MemTable::try_new(schema, vec![Vec::from_iter(decoder.flush()?)])?)
 }
 
-fn rows(table: &str, relations: &[Relation]) -> Vec<Value> {
+fn rows(table: &str, relations: &[Relation], settings: &Settings) -> Vec<Value> {
     let mut schemas: Vec<_> = relations.iter().map(|relation| relation.schema.as_str()).collect();
     schemas.sort_unstable();
     schemas.dedup();
@@ -199,9 +206,10 @@ fn rows(table: &str, relations: &[Relation]) -> Vec<Value> {
             "oid": 1, "datname": DATABASE, "datdba": OWNER_OID, "encoding": 6, "datcollate": "C",
             "datctype": "C", "datlocprovider": "c", "datallowconn": true,
         })],
-        "pg_roles" => vec![json!({"oid": OWNER_OID, "rolname": DATABASE, "rolcanlogin": true})],
+        "pg_roles" => vec![json!({"oid": OWNER_OID, "rolname": DATABASE, "rolcanlogin": true,
+            "rolinherit": true, "rolconnlimit": -1})],
         "pg_settings" => {
-            settings().map(|(name, value)| json!({"name": name, "setting": value})).collect()
+            settings.all().map(|(name, value)| json!({"name": name, "setting": value})).collect()
         }
         _ => Vec::new(),
     }
