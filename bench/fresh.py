@@ -1,9 +1,10 @@
-"""From a commit in MySQL to the top model of examples/orders, at 20,000 changes a second.
+"""From a commit in MySQL through examples/orders to ClickHouse, at 20,000 changes a second.
 
 Each transaction inserts 60 orders, for users of whom a few are very busy, and updates 40 scattered
 recent ones. Its delay runs from just before its COMMIT is sent until a read of `ads.daily` returns
 that includes it. That read is also the dashboard's; it comes every 20 ms, which the delay includes.
-MySQL, the writer and the reader share the machine with Lakefeed.
+A second reader does the same with ClickHouse's copy, every 50 ms. ClickHouse is its engine in chdb
+behind the tests' HTTP front. It, MySQL, the writer and the readers share the machine with Lakefeed.
 """
 
 import argparse
@@ -12,22 +13,25 @@ import json
 import random
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from common import peak_memory
 from harness import REPOSITORY, Process, Project, wait_until_equal
+from servers.clickhouse import ClickHouse
 from servers.mysql import MySqlDatabase, MySqlServer
 
 EXAMPLE = REPOSITORY / "examples/orders"
 INSERTS, UPDATES = 60, 40
 USERS, PRODUCTS = 100_000, 1000
 RECENT_ORDERS = 100_000
-READ_INTERVAL_SECONDS = 0.02
+LAKE_READ_SECONDS, CLICKHOUSE_READ_SECONDS = 0.02, 0.05
 WARM_UP_SECONDS = 5
 WALL = "select orders, cast(revenue as varchar), buyers from ads.daily order by dt"
+WALL_IN_CLICKHOUSE = "select orders, toDecimalString(revenue, 2), buyers from wall.daily final order by dt"
 WALL_IN_MYSQL = """
     set time_zone = '+08:00';
     select count(*), cast(sum(amount) as char), count(distinct user_id)
@@ -64,36 +68,50 @@ def write(shop: MySqlDatabase, orders: int, rate: int, seconds: float) -> list[f
     return commits
 
 
-def read_wall(connection: http.client.HTTPConnection, process: Process) -> tuple[float, float, int]:
-    """When the read began and ended, and the orders that it showed."""
-    headers = {"Authorization": f"Bearer {process.token}", "Content-Type": "application/json"}
-    began = time.monotonic()
-    connection.request("POST", "/v1/sql", json.dumps({"query": WALL}).encode(), headers)
-    rows = json.load(connection.getresponse())["rows"]
-    return began, time.monotonic(), sum(row[0] for row in rows)
-
-
-def measure(shop: MySqlDatabase, process: Process, options: argparse.Namespace) -> None:
+def lake_reader(process: Process) -> Callable[[], int]:
+    """Gives the orders that the wall shows."""
     connection = http.client.HTTPConnection(process.url.removeprefix("http://"))
-    reads = [read_wall(connection, process)]
-    with ThreadPoolExecutor(1) as pool:
+    headers = {"Authorization": f"Bearer {process.token}", "Content-Type": "application/json"}
+
+    def read() -> int:
+        connection.request("POST", "/v1/sql", json.dumps({"query": WALL}).encode(), headers)
+        return sum(row[0] for row in json.load(connection.getresponse())["rows"])
+
+    return read
+
+
+def watch(read: Callable[[], int], interval: float, writer: Future[list[float]], orders: int) -> np.ndarray:
+    """Until the last transaction shows: when each read began and ended, and the orders in it."""
+    reads = [(0.0, 0.0, 0)]
+    while not writer.done() or reads[-1][2] < orders + INSERTS * len(writer.result()):
+        time.sleep(max(0, reads[-1][0] + interval - time.monotonic()))
+        began, shown = time.monotonic(), read()
+        reads.append((began, time.monotonic(), shown))
+    return np.array(reads).T
+
+
+def measure(shop: MySqlDatabase, process: Process, wall: ClickHouse, options: argparse.Namespace) -> None:
+    readers = {
+        "the top model": (lake_reader(process), LAKE_READ_SECONDS),
+        "ClickHouse": (lambda: sum(row[0] for row in wall.rows(WALL_IN_CLICKHOUSE)), CLICKHOUSE_READ_SECONDS),
+    }
+    with ThreadPoolExecutor(1 + len(readers)) as pool:
         writer = pool.submit(write, shop, options.orders, options.rate, WARM_UP_SECONDS + options.seconds)
-        while not writer.done() or reads[-1][2] < options.orders + INSERTS * len(writer.result()):
-            time.sleep(max(0, reads[-1][0] + READ_INTERVAL_SECONDS - time.monotonic()))
-            reads.append(read_wall(connection, process))
-    began, ended, shown = np.array(reads).T
+        watchers = {name: pool.submit(watch, *how, writer, options.orders) for name, how in readers.items()}
     commits = np.array(writer.result())
-    visible = ended[np.searchsorted(shown, options.orders + INSERTS * np.arange(1, len(commits) + 1))]
     timed_from = commits[0] + WARM_UP_SECONDS
-    delays, timed = (visible - commits)[commits >= timed_from], commits[commits >= timed_from]
+    timed = commits[commits >= timed_from]
 
     print("| | p50 | p95 | p99 | Worst |\n| --- | ---: | ---: | ---: | ---: |")
-    for name, seconds in [
-        ("Commit to top model", delays),
-        ("Dashboard read", (ended - began)[began >= timed_from]),
-    ]:
-        figures = " | ".join(f"{value * 1000:,.1f} ms" for value in np.percentile(seconds, [50, 95, 99, 100]))
-        print(f"| {name} | {figures} |")
+    for place, watcher in watchers.items():
+        began, ended, shown = watcher.result()
+        visible = ended[np.searchsorted(shown, options.orders + INSERTS * np.arange(1, len(commits) + 1))]
+        for name, seconds in [
+            (f"Commit to {place}", (visible - commits)[commits >= timed_from]),
+            (f"Read of {place}", (ended - began)[began >= timed_from]),
+        ]:
+            figures = (f"{value * 1000:,.1f} ms" for value in np.percentile(seconds, [50, 95, 99, 100]))
+            print(f"| {name} | {' | '.join(figures)} |")
     span = timed[-1] - timed[0]
     rate, peak_bytes = (len(timed) - 1) * (INSERTS + UPDATES) / span, peak_memory(process.popen.pid)
     print(f"\n{rate:,.0f} changes/s for {span:.0f} s. Peak memory {peak_bytes / 1e6:,.0f} MB.")
@@ -114,17 +132,19 @@ def main() -> None:
         MySqlServer(
             "mysql", Path(folder), ["--innodb-buffer-pool-size=2G", "--innodb-redo-log-capacity=2G"]
         ) as server,
+        ClickHouse() as wall,
         Project(Path(folder) / "project") as project,
     ):
         shop = server.create_database()
         load(shop, options.orders)
         project.copy_from(EXAMPLE)
-        project.env["SHOP_URL"] = shop.url
+        project.env |= {"SHOP_URL": shop.url, "CLICKHOUSE_URL": wall.url, "LAKEFEED_ENV": "wall"}
         project.run_once()
         process = project.start()
-        measure(shop, process, options)
+        measure(shop, process, wall, options)
         wait_until_equal(lambda: process.rows(WALL), shop.execute(WALL_IN_MYSQL))
-        print("The wall equals the database.")
+        wait_until_equal(lambda: wall.rows(WALL_IN_CLICKHOUSE), shop.execute(WALL_IN_MYSQL))
+        print("The wall equals the database, in the lake and in ClickHouse.")
 
 
 if __name__ == "__main__":

@@ -5,15 +5,17 @@ from harness.agreement import assert_second_run_changes_no_rows
 
 EXAMPLE = REPOSITORY / "examples/orders"
 WALL = "select cast(dt as varchar), orders, cast(revenue as varchar), buyers from ads.daily order by 1"
+WALL_IN_CLICKHOUSE = "select dt, orders, toDecimalString(revenue, 2), buyers from wall.daily final order by 1"
 WALL_IN_MYSQL = """
     set time_zone = '+08:00';
     select cast(date(created_at) as char), count(*), cast(sum(amount) as char), count(distinct user_id)
     from orders where status <> 'cancelled' group by 1 order by 1"""
 
 
-def test_the_wall_equals_the_database(project, mysql_server):
+def test_the_wall_equals_the_database(project, mysql_server, clickhouse):
     def wall_follows():
         wait_until_equal(lambda: process.rows(WALL), shop.execute(WALL_IN_MYSQL))
+        wait_until_equal(lambda: clickhouse.rows(WALL_IN_CLICKHOUSE), shop.execute(WALL_IN_MYSQL))
 
     def state_of(table):
         return process.rows(f"select state from system.tables where name = '{table}'")[0][0]
@@ -26,7 +28,7 @@ def test_the_wall_equals_the_database(project, mysql_server):
         set time_zone = '+00:00';
         update orders set created_at = '2026-03-01 15:59:59' + interval id % 2 second where id <= 150""")
     project.copy_from(EXAMPLE)
-    project.env["SHOP_URL"] = shop.url
+    project.env |= {"SHOP_URL": shop.url, "CLICKHOUSE_URL": clickhouse.url, "LAKEFEED_ENV": "wall"}
     project.run("check")
     process = project.start()
     wall_follows()

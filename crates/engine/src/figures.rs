@@ -1,6 +1,7 @@
 //! The numbers behind `/metrics`.
 
 use crate::Engine;
+use crate::sinks::sink_rows;
 use crate::system::{check_rows, source_rows, table_rows};
 
 pub struct Figure {
@@ -112,6 +113,23 @@ impl Engine {
                 "Log that the server keeps for the source.",
                 &labels,
                 progress.retained_bytes.and_then(count),
+            );
+        }
+        for sink in sink_rows(self, &head).unwrap_or_default() {
+            let labels = [("sink", sink.name.as_str()), ("table", sink.table.as_str())];
+            let is_up = count((sink.state != "failing").into());
+            add("lakefeed_sink_up", "0 while the sink fails with the table.", &labels, is_up);
+            add(
+                "lakefeed_sink_lag_seconds",
+                "How far the sink is behind.",
+                &labels,
+                sink.lag_seconds,
+            );
+            add(
+                "lakefeed_sink_rows_total",
+                "Rows that the sink added or removed.",
+                &labels,
+                count(sink.rows_written),
             );
         }
         for (table, check) in check_rows(self, &head).unwrap_or_default() {

@@ -20,6 +20,7 @@ mod query;
 mod report;
 mod selection;
 mod setup;
+mod sinks;
 mod stored;
 mod summary;
 mod system;

@@ -12,6 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::calendar::Time;
+use crate::sinks::SinkStatus;
 use crate::upkeep::Latencies;
 
 const REMEMBERED_TIMES: usize = 1 << 16;
@@ -21,6 +22,7 @@ pub(crate) struct Live {
     pub numbers: watch::Sender<u64>,
     pub is_ready: AtomicBool,
     pub sources: Mutex<BTreeMap<String, SourceStatus>>,
+    pub sinks: Mutex<BTreeMap<String, SinkStatus>>,
     pub totals: Mutex<Totals>,
     pub latencies: Mutex<Latencies>,
     /// When some snapshots were made, since reading that from the log means a whole object.
@@ -67,6 +69,7 @@ impl Live {
             head: RwLock::new(head),
             is_ready: AtomicBool::new(false),
             sources: Mutex::default(),
+            sinks: Mutex::default(),
             totals: Mutex::default(),
             latencies: Mutex::default(),
             times: Mutex::default(),

@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use crate::live::{Live, SourceState};
 use crate::pipeline::Pipeline;
 use crate::report::counted;
+use crate::sinks::sink_troubles;
 use crate::stored::{REFUSED, STANDINGS, State};
 use crate::{Outcome, Report};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Trouble {
-    /// The table or source.
+    /// The table, source or sink.
     pub subject: String,
     /// Such as `held`. With the subject, it tells one trouble from another.
     pub kind: String,
@@ -49,6 +50,7 @@ pub(crate) fn of_run(pipeline: &Pipeline) -> Result<Report> {
     let selection = pipeline.models.selection.as_ref();
     let head = &pipeline.world.head;
     report.add_troubles(source_troubles(&pipeline.live));
+    report.add_troubles(sink_troubles(&pipeline.live));
     report.add_tables(head, |name| {
         selection.is_none_or(|names| names.contains(name) || REFUSED.has(head, name))
     })?;

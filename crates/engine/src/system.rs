@@ -18,6 +18,7 @@ use crate::calendar::Time;
 use crate::columns::{Columns, json_rows};
 use crate::commands::lineage::{edges, edges_batch};
 use crate::model::{RUNS_TABLE, runs_batch};
+use crate::sinks::{sink_rows, sinks_batch};
 use crate::stored::{
     CheckResult, DEFINITIONS, LOADED, PLAIN, REFUSED, RESYNCS, STANDINGS, TAGS, user_tables,
 };
@@ -27,7 +28,7 @@ use crate::upkeep::health_batch;
 type Builder = fn(Option<(&Engine, &Snapshot)>) -> Result<RecordBatch>;
 
 static TABLES: LazyLock<Vec<(&str, SchemaRef, Builder)>> = LazyLock::new(|| {
-    let builders: [(&str, Builder); 9] = [
+    let builders: [(&str, Builder); 10] = [
         ("system.snapshots", |at| {
             snapshots(&rows(at, all_records)?, at.map(|(_, snapshot)| snapshot))
         }),
@@ -35,6 +36,7 @@ static TABLES: LazyLock<Vec<(&str, SchemaRef, Builder)>> = LazyLock::new(|| {
         ("system.files", |at| files(&rows(at, file_rows)?)),
         ("system.health", |at| health_batch(&rows(at, Engine::health)?)),
         ("system.sources", |at| sources(&rows(at, source_rows)?)),
+        ("system.sinks", |at| sinks_batch(&rows(at, sink_rows)?)),
         ("system.checks", |at| checks(&rows(at, check_rows)?)),
         ("system.quarantine", |at| quarantine(&rows(at, quarantined_rows)?)),
         ("system.lineage", |at| edges_batch(&rows(at, edges)?)),

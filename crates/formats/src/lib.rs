@@ -32,6 +32,7 @@ pub use binary::{BinaryDecoder, Registry, RegistryUnavailable};
 pub use decoder::{DecodeOptions, Decoded, Decoder, Message, Output, Reject, decoder};
 pub use framing::{Framing, Split};
 pub use infer::MOST_FIELDS;
+pub use json::write::{LosslessJson, write_json};
 pub use lakefeed_project::normalize_name as column_name;
 pub use names::ColumnNames;
 pub use records::Records;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
-use lakefeed_project::{KafkaSource as Settings, KafkaTls, SaslMechanism};
+use lakefeed_project::{KafkaConnection, KafkaSource as Settings, KafkaTls, SaslMechanism};
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, ConsumerContext};
@@ -37,7 +37,7 @@ pub(crate) type Consumer = BaseConsumer<Observer>;
 
 /// Keeps the library's last complaint, since a failed call itself says only that it timed out.
 #[derive(Default)]
-pub(crate) struct Observer {
+pub struct Observer {
     pub last_failure: Mutex<Option<String>>,
     pub mirror_failure: Mutex<Option<String>>,
 }
@@ -68,48 +68,8 @@ pub(crate) struct Connector(ClientConfig);
 
 impl Connector {
     pub fn new(settings: &Settings, group: &str, root: &Path) -> Result<Self> {
-        let mut config = ClientConfig::new();
-        config.set_log_level(RDKafkaLogLevel::Info);
-        config.set("bootstrap.servers", settings.brokers.join(",")).set("group.id", group);
-        for (name, value) in FIXED.into_iter().chain(DEFAULTS) {
-            config.set(name, value);
-        }
-        let uses_tls = !matches!(settings.tls, None | Some(KafkaTls::Enabled(false)));
-        let protocol = match (uses_tls, &settings.sasl) {
-            (false, None) => "plaintext",
-            (true, None) => "ssl",
-            (false, Some(_)) => "sasl_plaintext",
-            (true, Some(_)) => "sasl_ssl",
-        };
-        config.set("security.protocol", protocol);
-        if let Some(KafkaTls::Files(files)) = &settings.tls {
-            for (name, file) in
-                [("ca", &files.ca), ("certificate", &files.cert), ("key", &files.key)]
-            {
-                if let Some(file) = file {
-                    config.set(format!("ssl.{name}.location"), root.join(file).to_string_lossy());
-                }
-            }
-        }
-        if let Some(sasl) = &settings.sasl {
-            let mechanism = match sasl.mechanism {
-                SaslMechanism::Plain => "PLAIN",
-                SaslMechanism::ScramSha256 => "SCRAM-SHA-256",
-                SaslMechanism::ScramSha512 => "SCRAM-SHA-512",
-            };
-            config.set("sasl.mechanism", mechanism).set("sasl.username", &sasl.username);
-            config.set("sasl.password", sasl.password.expose());
-        }
-        for (name, value) in &settings.properties {
-            // librdkafka also takes a topic's properties with this in front.
-            let plain = name.strip_prefix("topic.").unwrap_or(name);
-            if FIXED.iter().any(|(fixed, _)| *fixed == plain) {
-                bail!("`properties` cannot set {name}, since exactly-once reading depends on it");
-            }
-            config.set(name, value.expose());
-        }
-        config.create_native_config().map_err(without_value)?;
-        Ok(Self(config))
+        let defaults = [&DEFAULTS[..], &[("group.id", group)]].concat();
+        client_config(&settings.connection, root, &FIXED, &defaults).map(Self)
     }
 
     pub fn consumer(&self) -> Result<Consumer> {
@@ -117,8 +77,57 @@ impl Connector {
     }
 }
 
+/// `properties` may replace `defaults`, but none of `fixed`, where an empty value sets nothing.
+pub fn client_config(
+    settings: &KafkaConnection,
+    root: &Path,
+    fixed: &[(&str, &str)],
+    defaults: &[(&str, &str)],
+) -> Result<ClientConfig> {
+    let mut config = ClientConfig::new();
+    config.set_log_level(RDKafkaLogLevel::Info);
+    config.set("bootstrap.servers", settings.brokers.join(","));
+    for (name, value) in fixed.iter().chain(defaults).filter(|(_, value)| !value.is_empty()) {
+        config.set(*name, *value);
+    }
+    let uses_tls = !matches!(settings.tls, None | Some(KafkaTls::Enabled(false)));
+    let protocol = match (uses_tls, &settings.sasl) {
+        (false, None) => "plaintext",
+        (true, None) => "ssl",
+        (false, Some(_)) => "sasl_plaintext",
+        (true, Some(_)) => "sasl_ssl",
+    };
+    config.set("security.protocol", protocol);
+    if let Some(KafkaTls::Files(files)) = &settings.tls {
+        for (name, file) in [("ca", &files.ca), ("certificate", &files.cert), ("key", &files.key)] {
+            if let Some(file) = file {
+                config.set(format!("ssl.{name}.location"), root.join(file).to_string_lossy());
+            }
+        }
+    }
+    if let Some(sasl) = &settings.sasl {
+        let mechanism = match sasl.mechanism {
+            SaslMechanism::Plain => "PLAIN",
+            SaslMechanism::ScramSha256 => "SCRAM-SHA-256",
+            SaslMechanism::ScramSha512 => "SCRAM-SHA-512",
+        };
+        config.set("sasl.mechanism", mechanism).set("sasl.username", &sasl.username);
+        config.set("sasl.password", sasl.password.expose());
+    }
+    for (name, value) in &settings.properties {
+        // librdkafka also takes a topic's properties with this in front.
+        let plain = name.strip_prefix("topic.").unwrap_or(name);
+        if fixed.iter().any(|(fixed, _)| *fixed == plain) {
+            bail!("`properties` cannot set {name}, since exactly-once delivery depends on it");
+        }
+        config.set(name, value.expose());
+    }
+    config.create_native_config().map_err(without_value)?;
+    Ok(config)
+}
+
 /// A property's value may be a secret, and the library quotes it.
-fn without_value(error: KafkaError) -> anyhow::Error {
+pub fn without_value(error: KafkaError) -> anyhow::Error {
     match error {
         KafkaError::ClientConfig(_, reason, name, value) => {
             let reason = if value.is_empty() { reason } else { reason.replace(&value, "...") };

@@ -14,4 +14,5 @@ mod reader;
 mod session;
 mod source;
 
+pub use client::{Observer, client_config, without_value};
 pub use source::KafkaSource;

@@ -78,6 +78,13 @@ impl Writer {
         self.flush_as(false, None)
     }
 
+    /// Changes whenever other engines find new metadata for the table. Waits for a running flush.
+    pub fn published_version(&self, name: &str) -> Option<(uuid::Uuid, u64)> {
+        let flushed = self.flushed.lock();
+        let table = flushed.tables.get(name).filter(|_| !flushed.unpublished.contains(name))?;
+        Some((table.table.uuid(), table.published.version))
+    }
+
     pub(crate) fn flush_as(&self, forced: bool, new_owner: Option<Owner>) -> Result<Arc<Snapshot>> {
         let mut flushed = self.flushed.lock();
         if !forced && !self.needs_flush() {

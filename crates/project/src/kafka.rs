@@ -15,10 +15,8 @@ use crate::{Decoding, Period, Secret, TableOptions, normalize_name};
 pub struct KafkaSource {
     #[serde(default = "default_schema")]
     pub schema: String,
-    /// `host:port`, as a list or separated by commas.
-    #[serde(deserialize_with = "one_or_many")]
-    #[schemars(with = "OneOrMany")]
-    pub brokers: Vec<String>,
+    #[serde(flatten)]
+    pub connection: KafkaConnection,
     pub topic: String,
     /// Where the first run begins: `earliest`, `latest` or a time such as 2026-01-31T00:00:00Z.
     #[serde(default)]
@@ -27,12 +25,6 @@ pub struct KafkaSource {
     pub group: Option<String>,
     /// Warn when further behind than this many records, or this length of time.
     pub max_lag: Option<MaxLag>,
-    /// `true`, or the files to use.
-    pub tls: Option<KafkaTls>,
-    pub sasl: Option<Sasl>,
-    /// Passed to librdkafka as they are.
-    #[serde(default)]
-    pub properties: IndexMap<String, KafkaProperty>,
     /// Losses that the source may pass over, spelled as its error message gives them.
     #[serde(default)]
     pub accept_gaps: Vec<String>,
@@ -40,6 +32,20 @@ pub struct KafkaSource {
     pub decoding: Decoding,
     #[serde(flatten)]
     pub table: TableOptions,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+pub struct KafkaConnection {
+    /// `host:port`, as a list or separated by commas.
+    #[serde(deserialize_with = "one_or_many")]
+    #[schemars(with = "OneOrMany")]
+    pub brokers: Vec<String>,
+    /// `true`, or the files to use.
+    pub tls: Option<KafkaTls>,
+    pub sasl: Option<Sasl>,
+    /// Passed to librdkafka as they are.
+    #[serde(default)]
+    pub properties: IndexMap<String, KafkaProperty>,
 }
 
 impl KafkaSource {

@@ -2,13 +2,14 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Period, Secret, matches_pattern};
+use crate::{KafkaConnection, PartitionField, Period, Secret, matches_pattern};
 
 /// One entry under `sinks:`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum SinkSettings {
     Clickhouse(Box<ClickhouseSink>),
+    Kafka(Box<KafkaSink>),
 }
 
 impl SinkSettings {
@@ -16,6 +17,7 @@ impl SinkSettings {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Clickhouse(_) => "clickhouse",
+            Self::Kafka(_) => "kafka",
         }
     }
 
@@ -23,6 +25,7 @@ impl SinkSettings {
     pub fn tables(&self) -> Vec<&str> {
         match self {
             Self::Clickhouse(clickhouse) => clickhouse.tables.patterns(),
+            Self::Kafka(kafka) => kafka.tables.patterns(),
         }
     }
 
@@ -30,13 +33,14 @@ impl SinkSettings {
     pub fn every(&self) -> Period {
         match self {
             Self::Clickhouse(clickhouse) => clickhouse.every,
+            Self::Kafka(kafka) => kafka.every,
         }
     }
 
     /// Whether it lists the lake's Iceberg tables, and takes no rows.
     pub fn is_catalog(&self) -> bool {
         match self {
-            Self::Clickhouse(_) => false,
+            Self::Clickhouse(_) | Self::Kafka(_) => false,
         }
     }
 
@@ -44,6 +48,7 @@ impl SinkSettings {
     pub fn destination(&self, table: &str) -> String {
         let details = match self {
             Self::Clickhouse(clickhouse) => clickhouse.destination(table),
+            Self::Kafka(_) => String::new(),
         };
         format!("{} {} {details}", self.kind(), self.target(table))
     }
@@ -55,6 +60,7 @@ impl SinkSettings {
                 let (database, name) = clickhouse.place(table);
                 format!("{database}.{name}")
             }
+            Self::Kafka(kafka) => kafka.topic(table),
         }
     }
 
@@ -108,7 +114,7 @@ pub struct ClickhouseTable {
     /// Columns to sort by, ahead of the key.
     pub order_by: Vec<String>,
     /// Columns, or `hour`, `day`, `month` or `year` of one.
-    pub partition_by: Vec<crate::PartitionField>,
+    pub partition_by: Vec<PartitionField>,
 }
 
 impl ClickhouseSink {
@@ -126,6 +132,35 @@ impl ClickhouseSink {
         let ClickhouseTable { order_by, partition_by, .. } = self.tables.options(table);
         let partition_by: Vec<_> = partition_by.iter().map(ToString::to_string).collect();
         format!("{} {} {}", server.unwrap_or_default(), order_by.join(","), partition_by.join(","))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+pub struct KafkaSink {
+    #[serde(flatten)]
+    pub connection: KafkaConnection,
+    /// Goes before each table's full name to make its topic, as in `shop.`.
+    #[serde(default)]
+    pub topic_prefix: String,
+    pub tables: SinkTables<KafkaTable>,
+    /// The least time from one transaction on a topic to the next.
+    #[serde(default = "one_second")]
+    pub every: Period,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct KafkaTable {
+    /// In place of the prefix and the table's name.
+    pub topic: Option<String>,
+    /// For a topic that the sink creates. By default as the brokers are set.
+    #[schemars(range(min = 1))]
+    pub partitions: Option<u16>,
+}
+
+impl KafkaSink {
+    pub fn topic(&self, table: &str) -> String {
+        self.tables.options(table).topic.unwrap_or_else(|| format!("{}{table}", self.topic_prefix))
     }
 }
 

@@ -1,17 +1,15 @@
 //! Rows as JSON, CSV or Arrow, a batch at a time. Numbers keep every digit.
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
-use arrow::array::{Array, AsArray, Float64Array, MapArray, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, FieldRef, Schema};
-use arrow::error::ArrowError;
+use arrow::array::{Array, RecordBatch};
+use arrow::datatypes::{FieldRef, Schema};
 use arrow::ipc::writer::StreamWriter;
-use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
+use arrow::json::writer::{EncoderOptions, NullableEncoder, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use lakefeed_formats::{LosslessJson, write_json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
@@ -154,10 +152,6 @@ fn write_csv_field(text: &str, out: &mut Vec<u8>) {
     out.push(b'"');
 }
 
-fn write_json(column: &mut NullableEncoder, row: usize, out: &mut Vec<u8>) {
-    if column.is_null(row) { out.extend(b"null") } else { column.encode(row, out) }
-}
-
 /// One column's values as text. Lists, structs and maps are written as JSON.
 pub struct CellText<'a> {
     nulls: Option<arrow::buffer::NullBuffer>,
@@ -206,74 +200,5 @@ impl<'a> CellText<'a> {
 }
 
 static JSON: LazyLock<EncoderOptions> = LazyLock::new(|| {
-    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Lossless))
+    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(LosslessJson))
 });
-
-/// Covers what Arrow's writer turns to `null` (NaN, infinities) or refuses (keys other than text).
-#[derive(Debug)]
-struct Lossless;
-
-impl EncoderFactory for Lossless {
-    fn make_default_encoder<'a>(
-        &self,
-        field: &'a FieldRef,
-        array: &'a dyn Array,
-        options: &'a EncoderOptions,
-    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
-        static STOCK: LazyLock<EncoderOptions> = LazyLock::new(EncoderOptions::default);
-        let encoder: Box<dyn Encoder + 'a> = match array.data_type() {
-            DataType::Float32 | DataType::Float64 => Box::new(Floats {
-                values: cast(array, &DataType::Float64)?.as_primitive().clone(),
-                finite: make_encoder(field, array, &STOCK)?,
-            }),
-            DataType::Map(..) => {
-                let map = array.as_map();
-                let keys = make_encoder(field, map.keys(), options)?;
-                Box::new(Maps { map, keys, values: make_encoder(field, map.values(), options)? })
-            }
-            _ => return Ok(None),
-        };
-        Ok(Some(NullableEncoder::new(encoder, array.nulls().cloned())))
-    }
-}
-
-struct Floats<'a> {
-    values: Float64Array,
-    finite: NullableEncoder<'a>,
-}
-
-impl Encoder for Floats<'_> {
-    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        match self.values.value(row) {
-            f64::INFINITY => out.extend(b"\"Infinity\""),
-            f64::NEG_INFINITY => out.extend(b"\"-Infinity\""),
-            value if value.is_nan() => out.extend(b"\"NaN\""),
-            _ => self.finite.encode(row, out),
-        }
-    }
-}
-
-struct Maps<'a> {
-    map: &'a MapArray,
-    keys: NullableEncoder<'a>,
-    values: NullableEncoder<'a>,
-}
-
-impl Encoder for Maps<'_> {
-    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        let offsets = self.map.value_offsets();
-        out.push(b'{');
-        for entry in offsets[row]..offsets[row + 1] {
-            separate(entry > offsets[row], out);
-            let start = out.len();
-            write_json(&mut self.keys, entry as usize, out);
-            if out[start] != b'"' {
-                let key = out.split_off(start);
-                write!(out, "{}", serde_json::Value::from(String::from_utf8_lossy(&key))).ok();
-            }
-            out.push(b':');
-            write_json(&mut self.values, entry as usize, out);
-        }
-        out.push(b'}');
-    }
-}

@@ -4,8 +4,27 @@
 //! the target has to a newer one. A [`Catalog`] takes no rows, and is told where each flush put a
 //! table's Iceberg metadata.
 
+mod clickhouse;
 mod contract;
+mod json;
+mod kafka;
 mod step;
+
+use anyhow::Result;
+use lakefeed_project::{Project, SinkSettings};
 
 pub use contract::{Catalog, Outlet, Sink, SinkError};
 pub use step::{Change, ROW_ID_COLUMN, Step, TableVersion};
+
+/// Connects to the sink that the settings have under this name.
+pub fn open(name: &str, project: &Project) -> Result<Outlet> {
+    let project_name = &project.settings.name;
+    Ok(match &project.settings.sinks[name] {
+        SinkSettings::Clickhouse(settings) => {
+            Outlet::Rows(Box::new(clickhouse::Clickhouse::open(project_name, settings)?))
+        }
+        SinkSettings::Kafka(settings) => {
+            Outlet::Rows(Box::new(kafka::Kafka::open(project_name, name, settings, &project.root)?))
+        }
+    })
+}

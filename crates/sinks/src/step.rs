@@ -148,6 +148,16 @@ impl Step {
         self.after.table.name()
     }
 
+    /// The new name of a column that the step renames, if there is one.
+    pub fn renamed_column(&self) -> Option<&str> {
+        let before = self.before.as_ref()?;
+        let columns = self.after.schema.fields().iter().zip(&self.after.field_ids);
+        let mut kept =
+            columns.filter_map(|(field, id)| Some((field.name(), before.position_of(*id)?)));
+        kept.find(|(name, at)| before.schema.field(*at).name() != *name)
+            .map(|(name, _)| name.as_str())
+    }
+
     /// The rows that are new or updated; for a copy, all.
     pub fn added(&self) -> Batches {
         self.after.read(&self.ids().0, &self.after)
@@ -173,11 +183,10 @@ impl Step {
                 let rows = rows?;
                 let successors = self.after.successors(&rows)?;
                 let (updated, deleted) = split(&rows, &successors)?;
-                let mut successors: Vec<u64> = successors.into_iter().flatten().collect();
+                let successors: Vec<u64> = successors.into_iter().flatten().collect();
                 if !successors.is_empty() {
                     let after = Some(self.after.take(&successors)?);
                     visit(Change { part, before: Some(updated), after })?;
-                    successors.sort_unstable();
                     inserted = inserted.minus(&successors.into_iter().collect());
                 }
                 if deleted.num_rows() > 0 {

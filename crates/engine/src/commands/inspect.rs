@@ -13,6 +13,7 @@ use crate::model::{Rehearsal, base_tables, files, next_interval};
 use crate::pipeline::start;
 use crate::query::blame_user;
 use crate::report::counted;
+use crate::sinks::sink_rows;
 use crate::stored::{DEFINITIONS, STANDINGS};
 use crate::system::{TableRow, snapshots, source_rows, table_rows};
 use crate::{Engine, Outcome, Report, Rows};
@@ -69,6 +70,8 @@ impl Engine {
             }
         }
 
+        self.check_sinks(&head, &rehearsal, &mut report);
+
         let names = rehearsal.graph.order.iter();
         let unplanned = names
             .filter(|name| rehearsal.compiled(name).is_none() && !faults.contains_key(*name))
@@ -76,8 +79,12 @@ impl Engine {
         if report.outcome == Outcome::Done {
             let (sources, models) =
                 (project.settings.sources.len() as u64, project.models.len() as u64);
+            let sinks = match project.settings.sinks.len() {
+                0 => String::new(),
+                count => format!(", {}", counted(count as u64, "sink")),
+            };
             report.messages.push(format!(
-                "No fault in {} and {}.",
+                "No fault in {}{sinks} and {}.",
                 counted(sources, "source"),
                 counted(models, "model")
             ));
@@ -124,7 +131,17 @@ impl Engine {
             (row, source.progress)
         });
         let tables = table_rows(self, &head)?.into_iter().map(|row| (row, Progress::default()));
-        let rows = sources.chain(tables).collect_vec();
+        let sinks = sink_rows(self, &head)?.into_iter().map(|sink| {
+            let row = TableRow {
+                name: format!("{} {}", sink.name, sink.table),
+                kind: "sink",
+                state: sink.state,
+                detail: sink.detail,
+                ..TableRow::default()
+            };
+            (row, Progress { lag_seconds: sink.lag_seconds, ..Progress::default() })
+        });
+        let rows = sources.chain(tables).chain(sinks).collect_vec();
         let batch = Columns::of(&rows)
             .text("name", |(row, _)| &row.name)
             .text("kind", |(row, _)| row.kind)

@@ -17,7 +17,7 @@ use crate::{Engine, LineageForm, Report};
 
 const OPEN_LINEAGE: &str = "https://openlineage.io/spec";
 
-/// A table or a source, or one column of a table.
+/// A table, a source or a sink, or one column of a table.
 type Place = (String, Option<String>);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +36,11 @@ pub(crate) fn edges(engine: &Engine, snapshot: &Snapshot) -> Result<Vec<Edge>> {
         edges.extend(source.map(|(source, _)| Edge {
             to: (table.into(), None),
             from: (format!("source:{source}"), None),
+        }));
+        let sinks = engine.project().settings.sinks.iter().filter(|(_, sink)| sink.takes(table));
+        edges.extend(sinks.map(|(sink, _)| Edge {
+            to: (format!("sink:{sink}"), None),
+            from: (table.into(), None),
         }));
     }
     for (name, node) in &rehearsal.graph.nodes {

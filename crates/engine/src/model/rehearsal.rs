@@ -16,6 +16,9 @@ use crate::stored::{Cause, DEFINITIONS, Fault, KEYS, Standing};
 pub(crate) struct Rehearsal {
     pub graph: Graph,
     pub units: Vec<Arc<Unit>>,
+    /// Each table whose columns are known, without rows.
+    pub tables: Tables,
+    pub keys: Keys,
     /// By unit, its compiled query or its fault. One whose inputs have no columns yet is missing.
     results: BTreeMap<String, Result<Option<Arc<Plan>>, Fault>>,
 }
@@ -49,7 +52,7 @@ impl Rehearsal {
             keys.extend(job.made.keys);
             results.insert(unit.name().to_owned(), result);
         }
-        Ok(Self { graph, units, results })
+        Ok(Self { graph, units, tables, keys, results })
     }
 
     pub fn unit(&self, name: &str) -> Option<&Arc<Unit>> {

@@ -5,6 +5,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use lakefeed_lake::Commit;
 use lakefeed_project::{Alert, AlertFormat};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Event, Pipeline};
 use crate::calendar::Time;
 use crate::model::digest;
+use crate::sinks::{SinkStatus, sink_troubles};
 use crate::stored::Shelf;
 use crate::summary::{Trouble, source_troubles, table_troubles};
 use crate::{Outcome, threads};
@@ -27,8 +29,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Alerter {
     next_look: Option<Instant>,
-    is_sending: bool,
-    has_looked_at_end: bool,
+    pub is_sending: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,14 +65,19 @@ impl Pipeline {
         Ok(wait.or(Some(LOOK_PERIOD)))
     }
 
-    /// Whether the loop may end. A run with `--once` looks for troubles now.
-    pub(super) fn has_alerted(&mut self) -> Result<bool> {
-        if self.run.as_ref().is_some_and(|run| run.once)
-            && !std::mem::replace(&mut self.alerter.has_looked_at_end, true)
-        {
-            self.send_alerts()?;
+    /// A run with `--once` looks for troubles when all else is done.
+    pub(super) fn alert_at_end(&mut self) -> Result<()> {
+        if !self.run.as_ref().is_some_and(|run| run.once) {
+            return Ok(());
         }
-        Ok(!self.alerter.is_sending)
+        self.follow_head()?;
+        self.send_alerts()?;
+        while self.alerter.is_sending {
+            self.wait(LOOK_PERIOD)?;
+            self.run_tasks();
+        }
+        let state = std::mem::take(&mut self.pending.state);
+        self.writer.commit(Commit { state, ..Commit::default() }).map(drop)
     }
 
     fn send_alerts(&mut self) -> Result<()> {
@@ -115,7 +121,9 @@ impl Pipeline {
 
     fn due_alerts(&self) -> Result<Vec<Message>> {
         let (head, now) = (&self.world.head, self.context.now());
-        let troubles = [table_troubles(head)?, source_troubles(&self.live)].concat();
+        let troubles =
+            [table_troubles(head)?, source_troubles(&self.live), sink_troubles(&self.live)]
+                .concat();
         let (mut told, mut messages) = (TOLD.all(head)?, Vec::new());
         for alert in &self.context.project.settings.alerts {
             let hook = digest(alert.webhook.expose());
@@ -135,7 +143,9 @@ impl Pipeline {
                     .sources
                     .iter()
                     .filter(|source| Some(&source.name) == last.trouble.source.as_ref());
-                if sources.all(|source| source.has_caught_up()) {
+                let is_untried = last.trouble.kind == SinkStatus::TROUBLE
+                    && self.sinks.is_untried(&last.trouble.subject);
+                if sources.all(|source| source.has_caught_up()) && !is_untried {
                     messages.push(Message {
                         key,
                         alert: alert.clone(),

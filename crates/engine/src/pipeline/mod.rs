@@ -25,6 +25,7 @@ use crate::live::Live;
 use crate::model::{Finished, Models, Outlook, World};
 use crate::report::counted;
 use crate::setup::Context;
+use crate::sinks::Sinks;
 use crate::upkeep::Upkeeper;
 use crate::{Report, Run, selection, summary};
 
@@ -48,6 +49,7 @@ pub(crate) struct Pipeline {
     pub world: World,
     pub sources: Vec<Supervised>,
     pub models: Models,
+    pub sinks: Sinks,
     /// What commands add to the next tick.
     pub pending: Commit,
     /// `None` when the loop serves one command, and runs no source or model unless that asks.
@@ -83,6 +85,13 @@ impl Pipeline {
             models.refusals().into_values().for_each(|problem| tracing::error!("{problem}"));
         }
         let control = Control::new(sender.clone(), &writer);
+        let mut sinks = Sinks::new(&context, &live, &control);
+        if run.is_some() {
+            sinks.forget_removed(&writer)?;
+        }
+        if once == Some(false) {
+            sinks.start()?;
+        }
         let mut pipeline = Self {
             sources: Supervised::all(&context, &live, once),
             world: World::of(head)?,
@@ -99,6 +108,7 @@ impl Pipeline {
             live,
             writer,
             models,
+            sinks,
             run,
             events,
             sender,
@@ -110,6 +120,8 @@ impl Pipeline {
     /// Runs until it is stopped or, with `--once`, done.
     pub fn run(mut self) -> Report {
         let result = self.turn_until_done().and_then(|()| self.flush_at_end());
+        self.sinks.stop();
+        let result = result.and_then(|()| self.finish_sinks());
         self.live.is_ready.store(false, Ordering::Relaxed);
         self.context.lake.interrupt();
         self.upkeeper.iter_mut().for_each(Upkeeper::join);
@@ -132,9 +144,7 @@ impl Pipeline {
             self.follow_head()?;
             let mut waits = Vec::new();
             self.tend_sources(&mut waits)?;
-            let mut tasks = std::mem::take(&mut self.tasks);
-            tasks.retain_mut(|task| !task(self));
-            self.tasks = tasks;
+            self.run_tasks();
             self.tend_sources(&mut waits)?;
             waits.extend(self.flush_when_due()?);
             if let Some(upkeeper) = self.upkeeper.as_mut().filter(|_| !self.is_stopping) {
@@ -164,12 +174,27 @@ impl Pipeline {
                 && outlook.is_all_settled();
             if (is_done || self.is_stopping)
                 && self.sources.iter().all(Supervised::is_at_rest)
-                && self.has_alerted()?
+                && !self.alerter.is_sending
             {
                 return Ok(());
             }
             self.wait(waits.into_iter().chain(outlook.wake).min().unwrap_or(Duration::MAX))?;
         }
+    }
+
+    fn finish_sinks(&mut self) -> Result<()> {
+        match &self.run {
+            Some(Run { once: true, .. }) if !self.is_stopping => self.sinks.drain(),
+            _ => self.sinks.tell_catalogs(),
+        }
+        self.alert_at_end()?;
+        self.flush_at_end()
+    }
+
+    fn run_tasks(&mut self) {
+        let mut tasks = std::mem::take(&mut self.tasks);
+        tasks.retain_mut(|task| !task(self));
+        self.tasks = tasks;
     }
 
     fn tend_sources(&mut self, waits: &mut Vec<Duration>) -> Result<()> {
@@ -214,6 +239,7 @@ impl Pipeline {
             self.live.publish(head.clone());
             self.models.follow(&head);
             self.world = World::of(head)?;
+            self.sinks.wake();
         }
         Ok(())
     }

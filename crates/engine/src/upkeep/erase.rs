@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use arrow::array::AsArray;
 use arrow::datatypes::UInt64Type;
 use itertools::Itertools;
@@ -76,6 +76,14 @@ impl Engine {
             tables
                 .extend(built.into_iter().flat_map(|built| built.hidden).chain([unit.to_owned()]));
         }
+        let sinks = control.until(|pipeline| Ok(Some(pipeline.sinks.clone())))?;
+        sinks.forget_removed(&writer)?;
+        let halted = sinks.halt(&tables).map_err(|error| {
+            anyhow!(
+                "the rows are gone from {name}, but not from its history, since {error:#}\n\
+                 hint: mend that, and run this command again to finish"
+            )
+        })?;
         let pinned = super::pins::pinned(&context, &writer.head())?;
         writer.purge(&tables, &pinned, |past| {
             let mut commit = erasure.removal(&context, past, Some(&erased))?;
@@ -86,6 +94,7 @@ impl Engine {
             carry_erasure(&context, name, world, &writer.head(), &mut commit)?;
             Ok(commit)
         })?;
+        drop(halted);
         // The loop now lets go of the old files, which makes them free to delete.
         control.until(|pipeline| pipeline.follow_head().map(Some))?;
         let count = counted(erased.rows(), "row");

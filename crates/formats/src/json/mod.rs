@@ -3,6 +3,7 @@
 mod keys;
 mod read;
 pub(crate) mod scan;
+pub(crate) mod write;
 
 pub(crate) use keys::Keys;
 pub(crate) use read::read_record;

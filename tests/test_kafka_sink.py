@@ -1,0 +1,106 @@
+"""What is special to the `kafka` sink."""
+
+import json
+
+import pytest
+
+from harness import Project, wait_until_equal
+from harness.changes import delete, insert, update
+from servers.kafka import PASSWORD, USER, Topic
+from sink_targets import KafkaTarget
+from test_sinks import Copies
+
+ORDERS = "ods.orders"
+
+
+@pytest.fixture
+def target(request):
+    return KafkaTarget(request)
+
+
+@pytest.fixture
+def copies(project, target):
+    copies = Copies(project, target)
+    project.settings(sinks={"copy": target.sink([ORDERS])})
+    return copies
+
+
+def run_and_compare(copies):
+    copies.project.run_once()
+    expected, read = copies.compared(ORDERS)
+    wait_until_equal(read, expected)
+
+
+def test_records_are_debezium_envelopes_that_a_source_reads_back(project, target, broker, copies, tmp_path):
+    for change in [update(id=1, region="east", amount=5), delete(id=1), insert(id=1, amount=6)]:
+        project.run_once()
+        copies.send(change)
+    run_and_compare(copies)
+    first, second, third, tombstone, last = (
+        value for key, value in target.records(ORDERS) if json.loads(key) == {"id": 1}
+    )
+    assert [first["op"], second["op"], third["op"], tombstone, last["op"]] == ["r", "u", "d", None, "c"]
+    assert (second["before"], third["before"], third["after"]) == (first["after"], second["after"], None)
+    assert first["source"].items() >= {"schema": "ods", "table": "orders", "snapshot": "true"}.items()
+
+    with Project(tmp_path / "reader") as reader:
+        source = {"type": "kafka", "brokers": broker.address, "topic": target.prefix + ORDERS}
+        reader.settings(sources={"orders": source | {"format": "debezium", "key": ["id"]}})
+        reader.run_once()
+        query = "select id, region, amount from ods.orders order by id"
+        assert reader.rows(query) == project.rows(query)
+
+
+def test_values_lose_nothing(project, target):
+    project.run(
+        "sql",
+        """create table ref.types as select cast('12345678901234567890.12' as decimal(38, 2)) as price,
+           cast('ab' as bytea) as bytes, cast('NaN' as double) as ratio, date '2026-03-01' as day,
+           [1, null] as list, 'a"b' as text""",
+    )
+    project.settings(sinks={"copy": target.sink(["ref.types"])})
+    project.run_once()
+    expected = {"price": 12345678901234567890.12, "bytes": "YWI=", "ratio": "NaN", "day": "2026-03-01"}
+    wait_until_equal(
+        lambda: target.read("ref.types"), [expected | {"list": [1, None], "text": 'a"b', "_row_id": 1}]
+    )
+
+
+def test_a_topic_with_foreign_records_is_refused_and_a_deleted_one_is_filled_again(
+    project, target, broker, copies
+):
+    topic = Topic(broker, name=target.prefix + ORDERS)
+    topic.send([(b"key", b"foreign")])
+    assert "has records already" in project.run_once(status=1).stderr
+    assert topic.ends() == [1]
+
+    for id in [1, 2]:
+        topic.recreate()
+        copies.send(delete(id=id))
+        run_and_compare(copies)
+
+
+def test_a_row_too_large_for_a_record_waits_until_it_is_mended(project, target, copies):
+    run_and_compare(copies)
+    copies.send(delete(id=1), insert(id=99, region="x" * 2_000_000))
+    assert "too large for a record" in project.run_once(status=1).stderr
+    assert len(target.read(ORDERS)) == 20
+    copies.send(update(id=99, region="x"))
+    run_and_compare(copies)
+
+
+def test_it_signs_in_and_never_shows_the_password(project, target, broker, copies):
+    def take(password):
+        secured = {
+            "brokers": broker.address_of("SASL_SSL"),
+            "tls": {"ca": str(broker.cert)},
+            "sasl": {"username": USER, "password": password},
+        }
+        project.settings(sinks={"copy": target.sink([ORDERS]) | secured})
+
+    take("not-the-password")
+    error = project.run("check", status=1).stderr
+    assert "uthentication" in error
+    assert "not-the-password" not in error
+    take(PASSWORD)
+    run_and_compare(copies)

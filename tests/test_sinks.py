@@ -1,0 +1,178 @@
+"""What every sink must do: whatever happens, its target comes to equal the table."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from harness import wait_for, wait_until_equal
+from harness.changes import delete, insert, update
+from sink_targets import TARGETS
+
+# A source table with a key, a summary whose key may be NULL, and a table of repeated rows.
+TABLES = ["ods.orders", "dws.totals", "dwd.regions"]
+TOTALS = "select region, count(*) as orders, sum(amount) as amount from ods.orders group by 1"
+REGIONS = ["north", "süd", "it's \\ `odd`", None]
+
+
+class Copies:
+    """A project whose tables a sink copies."""
+
+    def __init__(self, project, target):
+        self.project, self.target, self.files = project, target, 0
+        columns = {"id": "bigint", "region": "varchar", "amount": "bigint"}
+        source = {"type": "files", "path": "data/*", "format": "debezium", "key": ["id"], "columns": columns}
+        project.settings(sources={"orders": source}, sinks={"copy": target.sink(TABLES)})
+        project.model("dws.totals", TOTALS)
+        project.model("dwd.regions", "select region from ods.orders union all select region from ods.orders")
+        self.send(*(insert(id=id, region=REGIONS[id % 4], amount=id) for id in range(20)))
+
+    def send(self, *changes):
+        self.files += 1
+        self.project.write_jsonl(f"data/{self.files:04}.jsonl", changes)
+
+    def run(self, *changes):
+        if changes:
+            self.send(*changes)
+        self.project.run_once()
+        self.assert_equal()
+
+    def compared(self, table):
+        """The table's rows, and a function that gives the target's."""
+        rows = self.project.sql(f"select * from {table}")
+        names = [name for name in (rows or [{}])[0] if not name.startswith("_")]
+
+        def counted(rows):
+            return Counter(tuple(row.get(name) for name in names) for row in rows)
+
+        return counted(rows), lambda: counted(self.target.read(table))
+
+    def assert_equal(self):
+        for table in TABLES:
+            expected, read = self.compared(table)
+            # A broker shows a transaction a moment after it has confirmed it.
+            wait_until_equal(read, expected)
+
+    def newest(self):
+        return self.project.value("select max(snapshot_id) from system.snapshots")
+
+
+@pytest.fixture(params=TARGETS)
+def copies(request, project):
+    return Copies(project, TARGETS[request.param](request))
+
+
+def test_updates_deletes_and_key_changes_arrive(copies, project):
+    copies.run()
+    moved = {"op": "u", "before": {"id": 3}, "after": {"id": 103, "region": "east", "amount": 3}}
+    copies.run(update(id=1, region=None, amount=None), delete(id=2), moved, insert(id=50, region="west"))
+    copies.run(insert(id=2, region="north", amount=7), delete(id=103), delete(id=50))
+    copies.run(*(delete(id=id) for id in range(20)))
+    copies.run(insert(id=1, region="north", amount=1))
+
+    idle = copies.newest()
+    project.run("check")
+    copies.run()
+    assert copies.newest() == idle
+    assert project.rows("select distinct state, lag_seconds from system.sinks") == [("current", 0)]
+
+
+def test_columns_come_go_and_change_their_type(copies, project):
+    copies.run()
+    copies.run(update(id=1, region="north", amount=1, coupon=5), delete(id=2))
+    assert {row.get("coupon") for row in copies.target.read("ods.orders")} == {None, 5}
+    copies.run(update(id=3, region="north", amount=1, coupon="free"))
+
+    project.model("dws.totals", "select region, max(amount) as largest from ods.orders group by 1")
+    copies.run(delete(id=19))
+    project.model(
+        "dws.totals", "select region, 'about ' || max(amount) as largest from ods.orders group by 1"
+    )
+    copies.run(delete(id=18))
+
+
+def test_rebuilds_new_keys_and_rollbacks_are_followed(copies, project):
+    copies.run()
+    project.run("tag", "good")
+    project.model("dws.totals", TOTALS.replace("group by", "where id > 9 group by"))
+    copies.run(delete(id=15))
+    project.run("rebuild", "dws.totals", "--yes")
+    project.model("dws.totals", "select id % 3 as rest, count(*) as orders from ods.orders group by 1")
+    project.model("dwd.regions", "select distinct region from ods.orders")
+    copies.run(delete(id=16))
+
+    project.run("rollback", "good", "--yes")
+    project.run_once(status=None)
+    assert project.value("select sum(orders) from dws.totals where region is not null") == 15
+    copies.assert_equal()
+
+
+def test_a_step_whose_success_was_not_recorded_is_repeated_before_newer_ones(copies, project):
+    def forget_success():
+        """Cuts the log where a kill just after the target's last write would have."""
+        done = project.value("select max(snapshot_id) from system.snapshots where operation = 'sink'")
+        for entry in (project.path / "lake/log").iterdir():
+            if entry.name.isdigit() and int(entry.name) >= done:
+                entry.unlink()
+        assert project.value("select count(*) from system.sinks where state = 'current'") == 0
+
+    copies.run()
+    forget_success()
+    copies.run(delete(id=1), insert(id=60, region="brief", amount=1))
+    copies.run(insert(id=61, region="briefer", amount=1), update(id=2, region="south", amount=2))
+    forget_success()
+    # Between the recorded position and the present, these rows never existed.
+    copies.run(delete(id=61), update(id=2, region=REGIONS[2], amount=2))
+
+
+def test_kills_lose_nothing_and_double_nothing(copies, project):
+    rng = random.Random(5)
+
+    def written():
+        return process.rows("select coalesce(sum(rows_written), 0) from system.sinks")[0][0]
+
+    for _ in range(4):
+        process = project.start()
+        for _ in range(rng.randint(1, 3)):
+            seen, ids = written(), rng.sample(range(300), 120)
+            kept = [update(id=id, region=rng.choice(REGIONS), amount=rng.randrange(99)) for id in ids[:90]]
+            copies.send(*kept, *(delete(id=id) for id in ids[90:]))
+            wait_for(lambda seen=seen: written() > seen, "the sink to write", interval=0.01)
+        process.kill()
+    copies.run()
+
+
+def test_in_an_outage_the_sink_falls_behind_alone_and_keeps_its_snapshot(copies, project):
+    project.settings(history="1s")
+    copies.run()
+    with copies.target.outage():
+        process = project.start()
+        copies.send(delete(id=1), insert(id=70, region="late", amount=1))
+        states = "select distinct state from system.sinks"
+        wait_until_equal(lambda: process.rows(states), [("failing",)])
+        project.run("flush")
+        copies.send(delete(id=2), delete(id=70))
+        wait_until_equal(lambda: process.rows("select sum(orders) from dws.totals"), [(18,)])
+        project.run("compact")
+        oldest = "select min(snapshot_id) from system.snapshots"
+        wait_for(lambda: project.run("expire") and process.rows(oldest) > [(0,)], "history to expire")
+        process.kill()
+        process = project.start()
+        wait_until_equal(lambda: process.rows(states), [("failing",)])
+    wait_until_equal(lambda: process.rows(states), [("current",)])
+    copies.assert_equal()
+
+
+def test_held_rows_never_arrive_and_erased_rows_leave(copies, project):
+    project.model("dws.totals", f"/*---\nchecks: [expect: amount >= 0]\n---*/\n{TOTALS}")
+    copies.run()
+    copies.send(insert(id=80, region="void", amount=-1))
+    project.run_once(status=3)
+    copies.assert_equal()
+    assert "void" not in {row["region"] for row in copies.target.read("dws.totals")}
+
+    copies.run(delete(id=80))
+    project.run("erase", "ods.orders", "--where", "region = 'north'", "--yes")
+    assert project.value("select count(*) from ods.orders") == 15
+    copies.assert_equal()
+    copies.run(delete(id=1))
