@@ -31,7 +31,7 @@ def test_every_type_keeps_its_value_and_its_null(project, target, clickhouse):
         "small": ("cast(-2147483648 as int)", -2147483648),
         "large": ("9223372036854775807", 9223372036854775807),
         "share": ("cast(0.5 as float)", 0.5),
-        "ratio": ("cast(1e300 as double)", 1e300),
+        "ratio": ("cast('1e300' as double)", 1e300),
         "price": ("cast('-1234567890123456789012345678.0123456789' as decimal(38, 10))", None),
         "day": ("date '9999-12-31'", "9999-12-31"),
         "clock": ("cast('23:59:58.000001' as time)", "23:59:58.000001"),
@@ -43,10 +43,10 @@ def test_every_type_keeps_its_value_and_its_null(project, target, clickhouse):
         "record": ("named_struct('a', cast('NaN' as double))", '{"a":"NaN"}'),
     }
     columns = ", ".join(f'case when n = 1 then {sql} end as "{name}"' for name, (sql, _) in values.items())
+    take(project, target, ["dws.*"])
     project.run("sql", "create table ref.n (n int)")
     project.run("sql", "insert into ref.n values (1), (2)")
     project.model("dws.types", f"select n, {columns} from ref.n")
-    take(project, target, ["dws.*"])
     project.run_once()
     name = target.name("dws.types")
     full, empty = clickhouse.sql(f"select * replace toString(price) as price from {name} final order by n")
@@ -71,7 +71,7 @@ def test_a_row_that_changes_its_sort_value_or_partition_leaves_no_twin(project, 
     take(project, target, {ORDERS: {"order_by": ["amount"], "partition_by": ["region"]}})
     project.run_once()
     layout = f"select sorting_key, partition_key from system.tables where database = '{target.database}'"
-    assert clickhouse.rows(f"{layout} and name = 'orders'") == [("amount, id", "region")]
+    assert clickhouse.rows(f"{layout} and name = 'orders'") == [("amount, id", "(region)")]
     for changes in [
         [update(id=1, region="süd", amount=99), update(id=2, region=None, amount=2), delete(id=3)],
         [update(id=1, region="süd", amount=1), update(id=2, region="north", amount=None), delete(id=4)],
@@ -84,9 +84,9 @@ def test_a_row_that_changes_its_sort_value_or_partition_leaves_no_twin(project, 
 
 
 def test_one_load_may_span_many_partitions(project, target, clickhouse):
+    take(project, target, {"ref.days": {"partition_by": ["day(day)"]}})
     project.run("sql", "create table ref.days (day date)")
     project.run("sql", "insert into ref.days select cast(cast(value as int) as date) from range(150)")
-    take(project, target, {"ref.days": {"partition_by": ["day(day)"]}})
     project.run_once()
     assert clickhouse.rows(f"select count(distinct _partition_id) from {target.name('ref.days')}") == [(150,)]
 

@@ -52,13 +52,13 @@ def test_records_are_debezium_envelopes_that_a_source_reads_back(project, target
 
 
 def test_values_lose_nothing(project, target):
+    project.settings(sinks={"copy": target.sink(["ref.types"])})
     project.run(
         "sql",
         """create table ref.types as select cast('12345678901234567890.12' as decimal(38, 2)) as price,
            cast('ab' as bytea) as bytes, cast('NaN' as double) as ratio, date '2026-03-01' as day,
            [1, null] as list, 'a"b' as text""",
     )
-    project.settings(sinks={"copy": target.sink(["ref.types"])})
     project.run_once()
     expected = {"price": 12345678901234567890.12, "bytes": "YWI=", "ratio": "NaN", "day": "2026-03-01"}
     wait_until_equal(

@@ -7,9 +7,8 @@ mod turn;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::Thread;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Instant;
 
 use anyhow::Result;
 use lakefeed_lake::{Commit, Writer};
@@ -29,8 +28,8 @@ const ATTEMPTS_ONCE: u32 = 4;
 #[derive(Clone)]
 pub(crate) struct Sinks {
     runners: Vec<Arc<Runner>>,
-    threads: Vec<Thread>,
-    is_stopped: Arc<AtomicBool>,
+    /// One for each thread.
+    wakers: Vec<SyncSender<()>>,
 }
 
 impl Sinks {
@@ -38,7 +37,7 @@ impl Sinks {
     pub fn new(context: &Arc<Context>, live: &Arc<Live>, control: &Control) -> Self {
         let names = context.project.settings.sinks.keys();
         let runners = names.map(|name| Arc::new(Runner::new(name, context, live, control)));
-        Self { runners: runners.collect(), threads: Vec::new(), is_stopped: Arc::default() }
+        Self { runners: runners.collect(), wakers: Vec::new() }
     }
 
     /// Lets go of the snapshots that are kept for sinks which the settings no longer have.
@@ -53,21 +52,9 @@ impl Sinks {
 
     pub fn start(&mut self) -> Result<()> {
         for runner in &self.runners {
-            let (runner, is_stopped) = (runner.clone(), self.is_stopped.clone());
-            let thread = threads::spawn("sink", move || {
-                while !is_stopped.load(Ordering::Relaxed) {
-                    let started = Instant::now();
-                    let retry_at = runner.round();
-                    std::thread::sleep(
-                        runner.settings().every().0.saturating_sub(started.elapsed()),
-                    );
-                    match retry_at {
-                        Some(time) => std::thread::park_timeout(until(time)),
-                        None => std::thread::park(),
-                    }
-                }
-            })?;
-            self.threads.push(thread.thread().clone());
+            let (runner, (waker, wakes)) = (runner.clone(), sync_channel(1));
+            threads::spawn("sink", move || runner.follow(&wakes))?;
+            self.wakers.push(waker);
         }
         Ok(())
     }
@@ -79,13 +66,14 @@ impl Sinks {
 
     /// There is a new snapshot.
     pub fn wake(&self) {
-        self.threads.iter().for_each(Thread::unpark);
+        for waker in &self.wakers {
+            waker.try_send(()).ok();
+        }
     }
 
     /// A write that is under way is not awaited: the next run repeats it.
-    pub fn stop(&self) {
-        self.is_stopped.store(true, Ordering::Relaxed);
-        self.wake();
+    pub fn stop(&mut self) {
+        self.wakers.clear();
     }
 
     /// Brings every sink to the newest snapshot, or to the end of its attempts.
@@ -95,7 +83,9 @@ impl Sinks {
                 scope.spawn(|| {
                     // Even a round that succeeds may only finish a step of an earlier run.
                     for _ in 1..ATTEMPTS_ONCE {
-                        runner.round().into_iter().for_each(|time| std::thread::sleep(until(time)));
+                        if let Some(time) = runner.round() {
+                            std::thread::sleep(time - Instant::now());
+                        }
                     }
                     runner.round();
                 });
@@ -115,8 +105,4 @@ impl Sinks {
     pub fn halt(&self, tables: &BTreeSet<String>) -> Result<Vec<impl Sized + use<'_>>> {
         self.runners.iter().map(|runner| runner.halt(tables)).collect()
     }
-}
-
-fn until(time: Instant) -> Duration {
-    time.saturating_duration_since(Instant::now())
 }

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use lakefeed_lake::{Commit, Snapshot, StateChange, Table};
 use lakefeed_project::SinkSettings;
 use lakefeed_sinks::{Outlet, SinkError};
@@ -24,6 +25,13 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(15);
 /// A table that does not change moves its position on after this, to let the old snapshot expire.
 const LONGEST_PIN: Duration = Duration::from_secs(600);
+/// Successes are recorded together, but a kill should not cost much finished work.
+const LONGEST_UNRECORDED: Duration = Duration::from_secs(1);
+/// The least time between rounds that write nothing.
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
+
+/// A table's name, the table unless the sink is to leave it, and its position.
+type Due<'a> = (&'a str, Option<&'a Table>, Position);
 
 pub(super) struct Runner {
     pub name: String,
@@ -40,6 +48,8 @@ pub(super) struct State {
     tables: BTreeMap<String, Course>,
     /// Of rounds that could not read or record positions.
     back_off: BackOff,
+    /// In the last round.
+    has_written: bool,
 }
 
 /// What is known of one table beside its position.
@@ -81,9 +91,27 @@ impl Runner {
         &self.context.project.settings.sinks[&self.name]
     }
 
+    /// Runs rounds for as long as `wakes` has a sender.
+    pub fn follow(&self, wakes: &Receiver<()>) {
+        loop {
+            let started = Instant::now();
+            let retry_at = self.round();
+            let every = self.settings().every().0;
+            let pace = if self.state.lock().has_written { every } else { every.min(LOOK_PERIOD) };
+            std::thread::sleep(pace.saturating_sub(started.elapsed()));
+            let wait = retry_at.map_or(Duration::MAX, |time| time - Instant::now());
+            if wakes.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected)
+                || self.context.lake.is_interrupted()
+            {
+                return;
+            }
+        }
+    }
+
     /// Takes each table that is behind one step on. Says when to try again, if something failed.
     pub fn round(&self) -> Option<Instant> {
         let state = &mut *self.state.lock();
+        state.has_written = false;
         if state.back_off.is_over() {
             let result = threads::catching(|| self.advance(state, None)).flatten();
             self.conclude("", &mut state.back_off, result);
@@ -147,19 +175,25 @@ impl Runner {
             due.push((name, table, position));
         }
         self.record(intents)?;
+        self.take_turns(state, &head, due)
+    }
 
-        let (mut results, mut is_down) = (Vec::new(), None);
+    fn take_turns(&self, state: &mut State, head: &Snapshot, due: Vec<Due>) -> Result<()> {
+        let (mut results, mut recorded_at, mut is_down) = (Vec::new(), Instant::now(), None);
         for (name, table, position) in due {
-            let course = state.tables.entry(name.into()).or_default();
-            let mut turn =
-                Turn { runner: self, head: &head, name, outlet: &mut state.outlet, course };
+            let (course, key) =
+                (state.tables.entry(name.into()).or_default(), key(&self.name, name));
+            let mut turn = Turn { runner: self, head, name, outlet: &mut state.outlet, course };
             let result = match (&is_down, table) {
-                (Some(error), _) => Err(anyhow::anyhow!("{error}").into()),
-                (None, None) => turn.leave().map(|()| None),
-                (None, Some(table)) if settings.is_catalog() => {
-                    turn.register(table).map(|()| Some(position))
+                (Some(error), _) => Err(anyhow!("{error}").into()),
+                (None, None) => turn.leave().map(|()| Some(POSITIONS.remove(&key))),
+                // A catalog's position only says that it has an entry to withdraw one day.
+                (None, Some(table)) if self.settings().is_catalog() => {
+                    let is_first = |registered: bool| registered && !POSITIONS.has(head, &key);
+                    turn.register(table)
+                        .map(|it| is_first(it).then(|| POSITIONS.set(&key, &position)))
                 }
-                (None, Some(_)) => turn.write(position).map(Some),
+                (None, Some(_)) => turn.write(position).map(|it| Some(POSITIONS.set(&key, &it))),
             };
             course.is_refused = matches!(result, Err(SinkError::Refused { .. }));
             if let Err(SinkError::Retry(error)) = &result
@@ -168,19 +202,13 @@ impl Runner {
                 // It could not even be opened, which the other tables need not find out again.
                 is_down.get_or_insert(format!("{error:#}"));
             }
-            let key = key(&self.name, name);
-            let result = result.map(|position| match position {
-                // A catalog's position only says that it has an entry to withdraw one day.
-                Some(_)
-                    if settings.is_catalog()
-                        && (stored.contains(name) || course.registered.is_none()) =>
-                {
-                    ()
-                }
-                Some(position) => results.push(POSITIONS.set(&key, &position)),
-                None => results.push(POSITIONS.remove(&key)),
-            });
+            state.has_written |= matches!(result, Ok(Some(_)));
+            let result = result.map(|change| results.extend(change));
             self.conclude(name, &mut course.back_off, result.map_err(Into::into));
+            if recorded_at.elapsed() > LONGEST_UNRECORDED {
+                self.record(std::mem::take(&mut results))?;
+                recorded_at = Instant::now();
+            }
         }
         self.record(results)
     }

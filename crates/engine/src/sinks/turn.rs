@@ -45,20 +45,19 @@ impl Turn<'_> {
         Ok(Position { has: Some(next.to), next: None, ..position })
     }
 
-    /// Gives a catalog the table's newest Iceberg metadata, unless it has that.
-    pub fn register(&mut self, table: &Table) -> Result<(), SinkError> {
+    /// Gives a catalog the table's newest Iceberg metadata, unless it has that. Says whether it
+    /// now has any.
+    pub fn register(&mut self, table: &Table) -> Result<bool, SinkError> {
         let published = self.runner.control.writer()?.published_version(self.name);
-        if published.is_none() || published == self.course.registered {
-            return Ok(());
-        }
         let name = self.name;
-        if let Some((location, metadata)) = table.published_metadata()?
+        if published.is_some_and(|version| Some(version) != self.course.registered)
+            && let Some((location, metadata)) = table.published_metadata()?
             && let Outlet::Catalog(catalog) = self.open()?
         {
             catalog.register(name, &location, &metadata)?;
             self.course.registered = published;
         }
-        Ok(())
+        Ok(self.course.registered.is_some())
     }
 
     /// The table was dropped or is no longer taken. A copy stays, but an entry would go stale.

@@ -13,7 +13,9 @@ use lakefeed_kafka::{Observer, client_config, without_value};
 use lakefeed_project::KafkaSink as Settings;
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::metadata::Metadata;
 
 use self::envelope::Envelopes;
 use self::transactions::{Bookmark, Transactions};
@@ -56,27 +58,28 @@ pub(crate) struct Kafka {
     project: String,
     name: String,
     config: ClientConfig,
-    admin: AdminClient<Observer>,
+    /// Only asks the brokers about topics.
+    inquirer: BaseConsumer<Observer>,
     /// Started by the first step, which tells the lake's id.
     transactions: Option<Transactions>,
-    /// By topic, for those whose last write succeeded.
-    bookmarks: HashMap<String, Bookmark>,
 }
 
 impl Kafka {
     pub fn open(project: &str, name: &str, settings: &Settings, root: &Path) -> Result<Self> {
         let config = client_config(&settings.connection, root, &FIXED, &DEFAULTS)?;
-        let admin = config.create_with_context(Observer::default()).map_err(without_value)?;
+        let inquirer = config.create_with_context(Observer::default()).map_err(without_value)?;
         let sink = Self {
             settings: settings.clone(),
             project: project.into(),
             name: name.into(),
             config,
-            admin,
+            inquirer,
             transactions: None,
-            bookmarks: HashMap::new(),
         };
-        sink.partitions("__consumer_offsets").map(|_| sink)
+        // Any topic will do to learn whether the brokers answer.
+        let table =
+            settings.tables.patterns().first().map_or_else(String::new, |it| it.replace('*', "_"));
+        sink.metadata(&settings.topic(&table)).map(|_| sink)
     }
 
     fn topic(&self, step: &Step) -> Result<String, SinkError> {
@@ -92,13 +95,19 @@ impl Kafka {
         Ok(topic)
     }
 
+    fn metadata(&self, topic: &str) -> Result<Metadata> {
+        let metadata = self.inquirer.fetch_metadata(Some(topic), METADATA_TIMEOUT);
+        metadata.map_err(|error| {
+            // The cause is in the library's log, which only polling serves.
+            while self.inquirer.poll(Duration::from_millis(10)).is_some() {}
+            let cause = self.inquirer.context().last_failure.lock().take();
+            anyhow!("no broker answers: {}", cause.unwrap_or(error.to_string()))
+        })
+    }
+
     /// None for a topic that does not exist.
     fn partitions(&self, topic: &str) -> Result<Vec<i32>> {
-        let client = self.admin.inner();
-        let metadata = client.fetch_metadata(Some(topic), METADATA_TIMEOUT).map_err(|error| {
-            let cause = client.context().last_failure.lock().take().unwrap_or(error.to_string());
-            anyhow!("cannot reach the brokers: {cause}")
-        })?;
+        let metadata = self.metadata(topic)?;
         let found = metadata.topics().first().context("the brokers gave no answer")?;
         match found.error().map(RDKafkaErrorCode::from) {
             None | Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {
@@ -111,7 +120,7 @@ impl Kafka {
     /// Whether any record is in the topic, and whether any ever was.
     fn use_of(&self, topic: &str, partitions: &[i32]) -> Result<(bool, bool)> {
         partitions.iter().try_fold((false, false), |(has, had), partition| {
-            let (low, high) = self.admin.inner().fetch_watermarks(topic, *partition, TIMEOUT)?;
+            let (low, high) = self.inquirer.fetch_watermarks(topic, *partition, TIMEOUT)?;
             Ok((has || low < high, had || high > 0))
         })
     }
@@ -122,7 +131,9 @@ impl Kafka {
             .set("cleanup.policy", "compact");
         let options =
             AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT));
-        let creation = self.admin.create_topics([&new], &options);
+        let admin: AdminClient<_> =
+            self.config.create_with_context(Observer::default()).map_err(without_value)?;
+        let creation = admin.create_topics([&new], &options);
         match futures::executor::block_on(creation)?.pop() {
             Some(Err((_, error))) if error != RDKafkaErrorCode::TopicAlreadyExists => {
                 bail!("cannot create the topic {topic}: {error}")
@@ -235,7 +246,10 @@ impl Sink for Kafka {
         // After a failure it is dropped, and its successor aborts what it left open.
         let start = || Transactions::start(&self.config, &name);
         let mut transactions = self.transactions.take().map_or_else(start, Ok)?;
-        let mut bookmark = match self.bookmarks.remove(&topic).filter(|_| !step.is_copy) {
+        // Fails soon in an outage, where the calls of a transaction would wait long.
+        self.metadata(&topic)?;
+        // Read each time, since it goes when someone deletes the topic.
+        let mut bookmark = match transactions.bookmark(&topic)?.filter(|_| !step.is_copy) {
             Some(known) => known,
             None => self.find_bookmark(&mut transactions, step, &topic)?,
         };
@@ -252,7 +266,6 @@ impl Sink for Kafka {
             }
             return Err(error.context(format!("cannot write to {topic}")).into());
         }
-        self.bookmarks.insert(topic, bookmark);
         self.transactions = Some(transactions);
         Ok(())
     }
