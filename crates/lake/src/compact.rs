@@ -31,14 +31,17 @@ static THROTTLED: LazyLock<ThreadPool> = LazyLock::new(|| {
     ThreadPoolBuilder::new()
         .num_threads(rayon::current_num_threads().div_ceil(4))
         .thread_name(|_| "lake-compact".into())
-        .start_handler(|_| {
-            // SAFETY: it takes no pointer. Only Linux keeps the priority by thread.
-            #[cfg(target_os = "linux")]
-            let _priority = unsafe { libc::nice(10) };
-        })
+        .start_handler(|_| lower_priority())
         .build()
         .expect("the system refused to start a thread")
 });
+
+/// Of the calling thread. Only Linux keeps the priority by thread.
+pub(crate) fn lower_priority() {
+    // SAFETY: it takes no pointer.
+    #[cfg(target_os = "linux")]
+    let _priority = unsafe { libc::nice(10) };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {

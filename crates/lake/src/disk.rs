@@ -3,72 +3,120 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path as DiskPath, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures::stream::BoxStream;
+use memmap2::MmapMut;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
     ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
+use parking_lot::Mutex;
 
 use crate::log::LOG_FOLDER;
 
-/// Larger log objects leave the page cache once they are durable.
+/// Larger log objects pass by the page cache.
 const CACHED_LOG_BYTES: usize = 1 << 20;
+const DIRECT_BUFFER_BYTES: usize = 4 << 20;
+/// A write that passes by the page cache is a multiple of this.
+const BLOCK_BYTES: usize = 4096;
 /// Where objects are written before they get their name.
 pub(crate) const STAGING_FOLDER: &str = "staging";
+
+/// Makes an open file's bytes, or an open folder's names, survive a power cut. Tests pass one that
+/// takes note of them, so that they can drop everything else.
+pub trait Durability: std::fmt::Debug + Send + Sync {
+    fn sync(&self, opened: &File, path: &DiskPath) -> io::Result<()>;
+}
+
+#[derive(Debug)]
+pub(crate) struct Fsync;
+
+impl Durability for Fsync {
+    fn sync(&self, opened: &File, _path: &DiskPath) -> io::Result<()> {
+        opened.sync_all()
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Disk {
     root: PathBuf,
     files: LocalFileSystem,
+    durability: Arc<dyn Durability>,
 }
 
 impl Disk {
-    pub(crate) fn new(root: PathBuf) -> Result<Self> {
-        Ok(Self { files: LocalFileSystem::new_with_prefix(&root)?, root })
+    pub(crate) fn new(root: PathBuf, durability: Arc<dyn Durability>) -> Result<Self> {
+        Ok(Self { files: LocalFileSystem::new_with_prefix(&root)?, root, durability })
     }
 }
 
-fn sync_folder(folder: &DiskPath) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+fn sync_folder(durability: &dyn Durability, folder: &DiskPath) -> io::Result<()> {
+    durability.sync(&File::open(folder)?, folder)
 }
 
-pub(crate) fn create_folder(folder: &DiskPath) -> io::Result<()> {
+pub(crate) fn create_folder(durability: &dyn Durability, folder: &DiskPath) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
-    create_folder(parent)?;
+    create_folder(durability, parent)?;
     fs::create_dir_all(folder)?;
-    sync_folder(parent)
+    // If it stayed, the next attempt would take it for durable.
+    sync_folder(durability, parent).inspect_err(|_| drop(fs::remove_dir(folder)))
+}
+
+/// For bytes that nobody is about to read: filling fresh pages of the cache costs more than the disk.
+fn write_uncached(mut file: &File, payload: &PutPayload) -> io::Result<()> {
+    static ALIGNED: Mutex<Option<MmapMut>> = Mutex::new(None);
+    // A file system that refuses the flag takes the same writes through its cache.
+    #[cfg(target_os = "linux")]
+    // SAFETY: the descriptor is open, and the call takes no pointer.
+    unsafe {
+        libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(file), libc::F_SETFL, libc::O_DIRECT);
+    }
+    let spare = ALIGNED.lock().take();
+    let mut buffer = spare.map_or_else(|| MmapMut::map_anon(DIRECT_BUFFER_BYTES), Ok)?;
+    for chunk in Bytes::from(payload.clone()).chunks(DIRECT_BUFFER_BYTES) {
+        let padded = chunk.len().next_multiple_of(BLOCK_BYTES);
+        buffer[..chunk.len()].copy_from_slice(chunk);
+        buffer[chunk.len()..padded].fill(0);
+        file.write_all(&buffer[..padded])?;
+    }
+    *ALIGNED.lock() = Some(buffer);
+    file.set_len(payload.content_length() as u64)
 }
 
 /// False if the name is taken.
 fn put(
+    durability: &dyn Durability,
     root: &DiskPath,
     target: &DiskPath,
     payload: &PutPayload,
     mode: &PutMode,
 ) -> io::Result<bool> {
+    // One at a time, so that no put relies on a folder that another has made and not yet synced.
+    static MAKING_FOLDERS: Mutex<()> = Mutex::new(());
     let (staging, folder) = (root.join(STAGING_FOLDER), target.parent().unwrap_or(root));
-    create_folder(&staging)?;
-    create_folder(folder)?;
+    let making = MAKING_FOLDERS.lock();
+    create_folder(durability, &staging)?;
+    create_folder(durability, folder)?;
+    drop(making);
+
     let mut file = tempfile::Builder::new().make_in(staging, |path| File::create_new(path))?;
-    payload.iter().try_for_each(|bytes| file.write_all(bytes))?;
-    file.as_file().sync_all()?;
-    // The writer has these rows in memory, and the next commit is quicker on pages that were used.
-    #[cfg(target_os = "linux")]
     if folder.ends_with(LOG_FOLDER) && payload.content_length() > CACHED_LOG_BYTES {
-        use std::os::fd::AsRawFd;
-        // SAFETY: the descriptor is open, and advice changes no data.
-        unsafe { libc::posix_fadvise(file.as_file().as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+        write_uncached(file.as_file(), payload)?;
+    } else {
+        payload.iter().try_for_each(|bytes| file.write_all(bytes))?;
     }
+    durability.sync(file.as_file(), file.path())?;
     let named = match mode {
         PutMode::Overwrite => file.persist(target),
         _ => file.persist_noclobber(target),
     };
     // Also after a conflict: the name may be from our own attempt that failed at this step.
-    sync_folder(folder)?;
+    sync_folder(durability, folder)?;
     match named {
         Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => Ok(false),
         named => Ok(named.map(|_| true)?),
@@ -84,7 +132,9 @@ impl ObjectStore for Disk {
         opts: PutOptions,
     ) -> Result<PutResult> {
         let (root, target) = (self.root.clone(), self.root.join(path.as_ref()));
-        match tokio::task::spawn_blocking(move || put(&root, &target, &bytes, &opts.mode)).await? {
+        let durability = self.durability.clone();
+        let put = move || put(&*durability, &root, &target, &bytes, &opts.mode);
+        match tokio::task::spawn_blocking(put).await? {
             Ok(true) => Ok(PutResult { e_tag: None, version: None }),
             Ok(false) => {
                 Err(Error::AlreadyExists { path: path.to_string(), source: "taken".into() })
@@ -115,7 +165,7 @@ impl ObjectStore for Disk {
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         // A killed writer may have named an object without syncing, and what is shown must last.
         // This fails on a missing folder or a read-only copy, where nothing is at stake.
-        sync_folder(&self.root.join(prefix.map_or("", Path::as_ref))).ok();
+        sync_folder(&*self.durability, &self.root.join(prefix.map_or("", Path::as_ref))).ok();
         self.files.list(prefix)
     }
 

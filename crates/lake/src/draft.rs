@@ -83,7 +83,7 @@ impl Draft {
 
     /// Whether committing it would change anything.
     pub fn is_changed(&self) -> bool {
-        self.changes_shape() || !self.changes().is_empty()
+        self.changes_shape() || self.base.as_ref().is_some_and(|base| base.live != self.live)
     }
 
     pub(crate) fn changes_shape(&self) -> bool {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::data_file::DataFile;
 use crate::iceberg::{self, Published};
+use crate::index::KeptIndexes;
 use crate::lake::{Lake, LakeError};
 use crate::log::{
     BodyWriter, Checkpoint, Content, Header, Owner, Record, RecordKind, TableEntry, TableSummary,
@@ -120,6 +121,8 @@ impl Writer {
         }
 
         let owner = new_owner.map_or_else(|| pinned.owner.clone(), Arc::new);
+        // Before the checkpoint reads the id counters.
+        let indexes = KeptIndexes::of(&self.lake, &pinned);
         let mut body = BodyWriter::default();
         let checkpoint = Checkpoint {
             snapshot: pinned.number,
@@ -146,6 +149,7 @@ impl Writer {
         let head = self.append(&mut log, next, summaries.collect(), Value::Null, content, body)?;
         log.flushed_snapshot = pinned.number;
         drop(log);
+        indexes.save(&self.lake, head.number);
 
         flushed.unpublished.extend(written.iter().map(|(table, _)| table.name().to_owned()));
         (flushed.tables, flushed.withdrawn) = (tables, withdrawn);

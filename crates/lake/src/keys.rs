@@ -41,7 +41,10 @@ fn fold(hashes: &mut [u64], array: &dyn Array, word: impl Fn(usize) -> u64) {
 
 /// A hash for each row, which holds within this process and for these exact types.
 pub fn hash_keys(keys: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
-    let seed = *SEED;
+    hash_with(*SEED, keys, rows)
+}
+
+fn hash_with(seed: u64, keys: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
     let mut hashes = vec![seed; rows];
     let digest = |bytes: &[u8]| xxh3_64_with_seed(bytes, seed);
     for array in keys {
@@ -87,15 +90,26 @@ pub fn keys_comparator(
 }
 
 impl Table {
+    /// As random as [`SEED`], and the same in every process, so that indexes can be kept.
+    fn seed(&self) -> u64 {
+        let (high, low) = self.uuid().as_u64_pair();
+        mix(high, low)
+    }
+
+    /// The hashes by which this table's indexes go.
+    pub(crate) fn hash_keys(&self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
+        hash_with(self.seed(), keys, rows)
+    }
+
     /// Every live row whose `columns` equal a row of `keys`, which must have the same types.
     /// The first call for a set of columns builds their index.
     pub fn find(&self, columns: &[usize], keys: &[ArrayRef]) -> Result<Matches> {
-        Ok(self.search(columns, keys, usize::MAX)?.0)
+        Ok(self.search(columns, keys, false)?.0)
     }
 
     /// For each row of `keys`, one live row that has that key. Quicker than [`Self::find`].
     pub fn find_one(&self, columns: &[usize], keys: &[ArrayRef]) -> Result<Vec<Option<u64>>> {
-        let matches = match self.search(columns, keys, 1)? {
+        let matches = match self.search(columns, keys, true)? {
             (matches, false) => matches,
             (_, true) => self.find(columns, keys)?,
         };
@@ -111,7 +125,7 @@ impl Table {
         &self,
         columns: &[usize],
         keys: &[ArrayRef],
-        limit: usize,
+        one_each: bool,
     ) -> Result<(Matches, bool)> {
         let wanted: Vec<_> = columns.iter().map(|column| self.wanted(*column)).collect();
         let types = wanted.iter().map(|(_, data_type)| data_type);
@@ -125,24 +139,14 @@ impl Table {
         if !one_word {
             self.mark_hot(columns);
         }
-        let mut matches = Matches::default();
         if self.live.is_empty() || keys[0].is_empty() {
-            return Ok((matches, false));
+            return Ok((Matches::default(), false));
         }
 
-        let hashes = hash_keys(keys, keys[0].len())?;
+        let hashes = self.hash_keys(keys, keys[0].len())?;
         let index = self.identity.indexes.lock().entry(wanted).or_default().clone();
-        let mut index = index.lock();
-        let entries = index.covering(self, columns)?;
-        for (probe, hash) in hashes.iter().enumerate() {
-            entries.prefetch(&hashes, probe);
-            for id in entries.ids(*hash).filter(|id| self.live.contains(*id)).take(limit) {
-                matches.probes.push(probe as u32);
-                matches.ids.push(id);
-            }
-        }
-        drop(index);
-        if matches.ids.is_empty() || one_word && !hashes.contains(&mix(*SEED, NULL_WORD)) {
+        let matches = index.find(self, columns, &hashes, one_each)?;
+        if matches.ids.is_empty() || one_word && !hashes.contains(&mix(self.seed(), NULL_WORD)) {
             return Ok((matches, false));
         }
 

@@ -25,7 +25,7 @@ const REPLAY_WAVE: usize = 64;
 #[derive(Clone, Debug)]
 pub struct LakeOptions {
     pub clock: Arc<dyn Clock>,
-    /// The `memory` setting. Indexes and the row cache take a quarter, and then move to disk.
+    /// The `memory` setting. Indexes take an eighth and the row cache a sixth, and then use disk.
     pub memory_bytes: usize,
     pub cache_folder: PathBuf,
     /// The size that data files aim for.
@@ -77,7 +77,11 @@ struct Shared {
 impl Lake {
     /// Touches no storage.
     pub fn open(location: Location, options: LakeOptions) -> Self {
-        let scratch = Scratch::new(options.cache_folder.clone(), options.memory_bytes / 4);
+        let scratch = Scratch::new(
+            options.cache_folder.clone(),
+            options.memory_bytes,
+            location.patience.clone(),
+        );
         Self(Arc::new(Shared { location, options, scratch, files: Mutex::default() }))
     }
 

@@ -47,6 +47,7 @@ pub use clock::{Clock, ManualClock, SystemClock};
 pub use compact::{Compacted, Effort, TableHealth};
 pub use conform::{conform, conform_batch, storable_type};
 pub use data_file::FileInfo;
+pub use disk::Durability;
 pub use draft::Draft;
 pub use expire::Expired;
 pub use ids::IdSet;

@@ -39,7 +39,7 @@ struct Chunk<'a> {
 
 impl Table {
     pub(crate) fn has_index(&self, column: usize) -> bool {
-        self.identity.indexes.lock().contains_key(&[self.wanted(column)][..])
+        self.identity.indexes.lock().get(&[self.wanted(column)][..]).is_some_and(|i| i.is_in_use())
     }
 
     /// Parts with just the rows whose column is one of the values, if this process has its index.

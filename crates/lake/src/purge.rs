@@ -57,6 +57,10 @@ impl Writer {
         }
         drop_unused_rows(&mut edited, &tables)?;
 
+        // A key can be worked out from its hash.
+        for identity in identities.values().filter(|identity| tables.contains(&identity.name)) {
+            identity.indexes.lock().clear();
+        }
         self.flush()?;
         for table in &tables {
             self.compact(table, Effort::Full)?;

@@ -9,8 +9,8 @@ use arrow::compute::filter_record_batch;
 use crate::conform::conform_batch;
 use crate::draft::Draft;
 use crate::ids::IdSet;
-use crate::index::HashIds;
-use crate::keys::{hash_keys, keys_comparator};
+use crate::index::Pool;
+use crate::keys::keys_comparator;
 use crate::shape::Shape;
 use crate::table::Table;
 
@@ -19,7 +19,7 @@ pub struct Replacement {
     unmatched: IdSet,
     ignored_columns: Vec<String>,
     /// Holds for the shape that it was built under.
-    index: Option<(Arc<Shape>, HashIds)>,
+    index: Option<(Arc<Shape>, Pool)>,
 }
 
 impl Replacement {
@@ -52,24 +52,15 @@ impl Replacement {
         let index = match &mut self.index {
             Some((shape, index)) if Arc::ptr_eq(shape, &table.shape) => index,
             stale => {
-                let mut index = HashIds::new(table.lake().scratch())?;
-                index.add_rows(&table.only(&self.unmatched), &columns)?;
+                let index = Pool::new(&table.only(&self.unmatched), &columns)?;
                 &mut stale.insert((table.shape.clone(), index)).1
             }
         };
 
         let values: Vec<_> = columns.iter().map(|column| batch.column(*column).clone()).collect();
-        let hashes = hash_keys(&values, batch.num_rows())?;
-        let (mut rows, mut ids) = (Vec::new(), Vec::new());
-        for (row, hash) in hashes.iter().enumerate() {
-            index.prefetch(&hashes, row);
-            if let Some(id) =
-                std::iter::from_fn(|| index.pop(*hash)).find(|id| table.live.contains(*id))
-            {
-                rows.push(row);
-                ids.push(id);
-            }
-        }
+        let drawn = index.draw(&table.hash_keys(&values, batch.num_rows())?, &table.live);
+        let (rows, ids): (Vec<usize>, Vec<u64>) =
+            drawn.iter().enumerate().filter_map(|(row, id)| Some((row, (*id)?))).unzip();
         // After a collision of hashes the row is merely stored anew.
         let equal = keys_comparator(&values, table.take(&ids, &columns)?.columns())?;
         let mut pairs = vec![None; batch.num_rows()];

@@ -1,29 +1,52 @@
-//! Memory for caches: the heap up to a budget, and beyond it unnamed mapped files, which the
-//! system can evict and which vanish with the process.
+//! Room for caches: the heap up to a budget, and beyond it mapped files, which the system can evict.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::{Deref, DerefMut};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use arrow::array::{Array, ArrayData, ArrayRef, make_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use bytes::Bytes;
 use memmap2::{Mmap, MmapMut};
+use tempfile::TempPath;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::storage::Patience;
 
 const ALIGNMENT: usize = 64;
 /// Below this a mapping costs more than it saves.
 const SMALL_BYTES: usize = 32 << 10;
+/// An index needs this much to work at all.
+const MIN_INDEX_BYTES: usize = 128 << 10;
 
 pub(crate) struct Scratch {
     folder: PathBuf,
-    free_bytes: Arc<AtomicUsize>,
+    patience: Arc<Patience>,
+    for_rows: Budget,
+    for_indexes: Budget,
+    /// What an index may take when others have used up the budget.
+    index_share_bytes: usize,
+    /// Only a writer has one.
+    runs_folder: OnceLock<PathBuf>,
 }
 
-/// A share of the budget, given back on drop.
+/// The bytes that are free.
+struct Budget(Arc<AtomicUsize>);
+
+impl Budget {
+    fn lease(&self, bytes: usize) -> Option<Lease> {
+        self.0
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(bytes))
+            .ok()
+            .map(|_| Lease { bytes, free_bytes: self.0.clone() })
+    }
+}
+
+/// A share of a budget, given back on drop.
 pub(crate) struct Lease {
     bytes: usize,
     free_bytes: Arc<AtomicUsize>,
@@ -41,42 +64,59 @@ pub(crate) fn map_file(file: &File) -> io::Result<Bytes> {
 }
 
 impl Scratch {
-    pub(crate) fn new(folder: PathBuf, budget_bytes: usize) -> Self {
-        Self { folder, free_bytes: Arc::new(AtomicUsize::new(budget_bytes)) }
+    pub(crate) fn new(folder: PathBuf, memory_bytes: usize, patience: Arc<Patience>) -> Self {
+        Self {
+            folder,
+            patience,
+            for_rows: Budget(Arc::new((memory_bytes / 6).into())),
+            for_indexes: Budget(Arc::new((memory_bytes / 8).into())),
+            index_share_bytes: (memory_bytes / 512).max(MIN_INDEX_BYTES),
+            runs_folder: OnceLock::new(),
+        }
     }
 
-    fn lease(&self, bytes: usize) -> Option<Lease> {
-        self.free_bytes
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(bytes))
-            .ok()
-            .map(|_| Lease { bytes, free_bytes: self.free_bytes.clone() })
+    pub(crate) fn explain<T>(&self, written: Result<T>) -> Result<T> {
+        written.with_context(|| format!("cannot write to the cache in {}", self.folder.display()))
     }
 
-    fn file(&self, fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> Result<File> {
-        let create = || -> io::Result<File> {
-            std::fs::create_dir_all(&self.folder)?;
-            let mut file = BufWriter::new(tempfile::tempfile_in(&self.folder)?);
-            fill(&mut file)?;
-            Ok(file.into_inner()?)
-        };
-        create().with_context(|| format!("cannot write to the cache in {}", self.folder.display()))
+    /// A file that vanishes with the process.
+    fn unnamed_file(&self) -> io::Result<File> {
+        std::fs::create_dir_all(&self.folder)?;
+        tempfile::tempfile_in(&self.folder)
+    }
+
+    /// Makes the runs of indexes get names from now on, in the folder that it gives. Lakes of
+    /// several environments share one cache.
+    pub(crate) fn keep_runs(&self, lake_url: &str) -> &Path {
+        let name = || format!("indexes-{:016x}", xxh3_64(lake_url.as_bytes()));
+        self.runs_folder.get_or_init(|| self.folder.join(name()))
+    }
+
+    pub(crate) fn run_file(&self) -> Result<(File, Option<TempPath>)> {
+        let Some(folder) = self.runs_folder.get() else { return Ok((self.unnamed_file()?, None)) };
+        std::fs::create_dir_all(folder)?;
+        let (file, path) =
+            tempfile::Builder::new().prefix("draft-").tempfile_in(folder)?.into_parts();
+        Ok((file, Some(path)))
     }
 
     pub(crate) fn keep_array(&self, array: ArrayRef) -> Result<(ArrayRef, Option<Lease>)> {
         let bytes = array.get_buffer_memory_size();
-        let lease = self.lease(bytes);
+        let lease = self.for_rows.lease(bytes);
         if lease.is_some() || bytes <= SMALL_BYTES {
             return Ok((array, lease));
         }
         let data = array.to_data();
-        let file = self.file(|file| {
+        let write = || {
+            let mut file = BufWriter::new(self.unnamed_file()?);
             map_buffers(&data, &mut |buffer| {
                 let padding = buffer.len().next_multiple_of(ALIGNMENT) - buffer.len();
                 file.write_all(buffer)?;
                 file.write_all(&[0; ALIGNMENT][..padding]).map(|()| buffer.clone())
-            })
-            .map(drop)
-        })?;
+            })?;
+            Ok(file.into_inner()?)
+        };
+        let file = self.patience.persist(|| self.explain(write()))?;
         let (mapped, mut offset) = (Buffer::from(map_file(&file)?), 0);
         let data = map_buffers(&data, &mut |buffer| {
             let copy = mapped.slice_with_length(offset, buffer.len());
@@ -86,25 +126,12 @@ impl Scratch {
         Ok((make_array(data), None))
     }
 
-    /// Zeroed pairs of words.
-    pub(crate) fn pairs(&self, count: usize) -> Result<Pairs> {
+    /// Memory for an index, if the budget allows.
+    pub(crate) fn pairs(&self, count: usize) -> Result<Option<Pairs>> {
         let bytes = count * size_of::<[u64; 2]>();
-        let lease = self.lease(bytes);
-        let map = if lease.is_some() || bytes <= SMALL_BYTES {
-            let map = MmapMut::map_anon(bytes)?;
-            // Scattered probes are bound by address translation.
-            #[cfg(target_os = "linux")]
-            map.advise(memmap2::Advice::HugePage).ok();
-            map
-        } else {
-            // Written out, since a full disk under a sparse mapping would kill the process.
-            let zeros = |file: &mut BufWriter<File>| {
-                io::copy(&mut io::Read::take(io::repeat(0), bytes as u64), file).map(drop)
-            };
-            // SAFETY: the file has no name, so nothing else can reach it.
-            unsafe { MmapMut::map_mut(&self.file(zeros)?) }?
-        };
-        Ok(Pairs { map, count, _lease: lease })
+        let lease = self.for_indexes.lease(bytes);
+        let allowed = lease.is_some() || bytes <= self.index_share_bytes;
+        allowed.then(|| Ok(Pairs { _lease: lease, ..Pairs::new(count)? })).transpose()
     }
 }
 
@@ -129,6 +156,17 @@ pub(crate) struct Pairs {
     map: MmapMut,
     count: usize,
     _lease: Option<Lease>,
+}
+
+impl Pairs {
+    /// Zeroed, and outside any budget.
+    pub(crate) fn new(count: usize) -> Result<Self> {
+        let map = MmapMut::map_anon(count * size_of::<[u64; 2]>())?;
+        // Scattered probes are bound by address translation.
+        #[cfg(target_os = "linux")]
+        map.advise(memmap2::Advice::HugePage).ok();
+        Ok(Self { map, count, _lease: None })
+    }
 }
 
 impl Deref for Pairs {

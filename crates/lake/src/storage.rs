@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use url::Url;
 
-use crate::disk::{Disk, create_folder};
+use crate::disk::{Disk, Durability, Fsync, create_folder};
 use crate::scratch::map_file;
 
 const PUT_ATTEMPTS: u32 = 3;
@@ -68,6 +68,23 @@ impl Patience {
         Ok(())
     }
 
+    /// Repeats a write until it succeeds, if writes wait.
+    pub(crate) fn persist<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
+        let mut has_waited = false;
+        loop {
+            match write() {
+                Ok(written) => {
+                    if has_waited {
+                        self.resume();
+                    }
+                    return Ok(written);
+                }
+                Err(error) => self.wait(error)?,
+            }
+            has_waited = true;
+        }
+    }
+
     fn resume(&self) {
         if self.obstacle.lock().take().is_some() {
             tracing::info!("the lake can be written again");
@@ -78,12 +95,16 @@ impl Patience {
 impl Location {
     /// A folder, which is created if it is missing.
     pub fn folder(path: &DiskPath) -> Result<Self> {
+        Self::folder_with(path, Arc::new(Fsync))
+    }
+
+    pub fn folder_with(path: &DiskPath, durability: Arc<dyn Durability>) -> Result<Self> {
         let folder = std::path::absolute(path)
-            .and_then(|path| create_folder(&path).and_then(|()| path.canonicalize()))
+            .and_then(|path| create_folder(&*durability, &path).and_then(|()| path.canonicalize()))
             .with_context(|| format!("cannot open the lake's folder {}", path.display()))?;
         let url = format!("file://{}", folder.display());
         Ok(Self {
-            store: Arc::new(Disk::new(folder.clone())?),
+            store: Arc::new(Disk::new(folder.clone(), durability)?),
             url,
             folder: Some(folder),
             patience: Arc::default(),

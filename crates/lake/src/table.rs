@@ -42,7 +42,7 @@ pub struct Table {
 }
 
 /// The field ids and types of an index's columns.
-type IndexKey = Vec<(i32, DataType)>;
+pub(crate) type IndexKey = Vec<(i32, DataType)>;
 
 /// What all versions of a table share.
 pub(crate) struct Identity {
@@ -51,7 +51,7 @@ pub(crate) struct Identity {
     pub uuid: Uuid,
     /// Never goes back, even for a discarded draft, so an id means the same row in every index.
     pub next_id: AtomicU64,
-    pub indexes: Mutex<HashMap<IndexKey, Arc<Mutex<KeyIndex>>>>,
+    pub indexes: Mutex<HashMap<IndexKey, Arc<KeyIndex>>>,
     /// Columns that were looked up, and so go to the row cache as files are written.
     pub hot_fields: Mutex<BTreeSet<i32>>,
 }
@@ -199,7 +199,8 @@ impl Table {
 
     /// Both must have the same [`Self::uuid`].
     pub fn changes_since(&self, older: &Self) -> Changes {
-        Changes { added: self.live.minus(&older.live), removed: older.live.minus(&self.live) }
+        let (removed, added) = older.live.differences(&self.live);
+        Changes { added, removed }
     }
 
     /// A view of those rows that are in `ids`, to scan or search.

@@ -16,6 +16,7 @@ use crate::draft::Draft;
 use crate::expire::Outline;
 use crate::floor::Floor;
 use crate::flush::Flushed;
+use crate::index::KeptIndexes;
 use crate::lake::{Lake, LakeError};
 use crate::log::{
     BodyWriter, Content, Header, Owner, Record, RecordKind, TableEntry, TableSummary, log_path,
@@ -108,9 +109,11 @@ impl Writer {
         // A flush that directly follows its snapshot leaves nothing to flush.
         let settled = newest.flush == number && flushed_snapshot + 1 >= number;
         let commit = if settled { flushed_snapshot } else { number };
+        let head = lake.advance(snapshot, number)?;
+        KeptIndexes::restore(lake, &head);
         Ok(Self {
             lake: lake.clone(),
-            head: RwLock::new(Arc::new(lake.advance(snapshot, number)?)),
+            head: RwLock::new(Arc::new(head)),
             log: Mutex::new(LogEnd {
                 flush: newest.flush,
                 commit,

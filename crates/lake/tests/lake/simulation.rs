@@ -8,8 +8,10 @@ use futures::TryStreamExt;
 use lakefeed_lake::*;
 use object_store::ObjectStoreExt;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use tempfile::TempDir;
 
 use crate::faulty::Faulty;
+use crate::power::VolatileDisk;
 use crate::*;
 
 const HISTORY: Duration = Duration::from_secs(3 * 86_400);
@@ -17,12 +19,22 @@ const HISTORY: Duration = Duration::from_secs(3 * 86_400);
 pub struct World {
     pub bucket: Location,
     pub clock: Arc<ManualClock>,
+    pub scratch: TempDir,
+    disk: Option<Arc<VolatileDisk>>,
 }
 
 impl World {
     pub fn new() -> Self {
         let clock = Arc::new(ManualClock::new("2027-01-01T00:00:00Z".parse().unwrap()));
-        Self { bucket: Location::memory(), clock }
+        Self { bucket: Location::memory(), clock, scratch: TempDir::new().unwrap(), disk: None }
+    }
+
+    fn on_disk() -> Self {
+        let world = Self::new();
+        let folder = world.scratch.path().canonicalize().unwrap().join("lake");
+        let disk = VolatileDisk::new(&folder);
+        let bucket = Location::folder_with(&folder, disk.clone()).unwrap();
+        Self { bucket, disk: Some(disk), ..world }
     }
 
     /// A new process's view, with so little memory that drafts spill and caches go to disk.
@@ -31,6 +43,7 @@ impl World {
         let options = LakeOptions {
             clock: self.clock.clone(),
             memory_bytes: 256 << 10,
+            cache_folder: self.scratch.path().join("cache"),
             ..LakeOptions::default()
         };
         (Lake::open(Location { store: store.clone(), ..self.bucket.clone() }, options), store)
@@ -190,6 +203,9 @@ impl Simulation {
 
         store.writes_left.store(self.rng.i64(0..150), SeqCst);
         store.last_write_lands.store(self.rng.bool(), SeqCst);
+        if let Some(disk) = &self.world.disk {
+            disk.syncs_left.store(self.rng.i64(0..200), SeqCst);
+        }
         let lagging_reader = head;
         loop {
             store.loses_reply.store(self.rng.u8(..5) == 0, SeqCst);
@@ -201,6 +217,10 @@ impl Simulation {
         }
         assert_eq!(rows_of(&lagging_reader), self.expected(lagging_reader.number()));
         self.world.clock.advance(Duration::from_secs(11));
+        drop(writer);
+        if let Some(disk) = &self.world.disk {
+            disk.restart(&mut self.rng);
+        }
 
         let known = self.history.last_key_value().map_or(0, |(number, _)| *number);
         if let Some(rows) = self.attempted.take() {
@@ -230,10 +250,11 @@ impl Simulation {
 
 #[test]
 fn every_kept_snapshot_stays_whole() {
-    let seeds = std::env::var("LAKEFEED_SEEDS").map_or(6, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("LAKEFEED_SEEDS").map_or(8, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         println!("seed {seed}");
-        let (world, rng) = (World::new(), fastrand::Rng::with_seed(seed));
+        let world = if seed % 2 == 0 { World::new() } else { World::on_disk() };
+        let rng = fastrand::Rng::with_seed(seed);
         let mut simulation = Simulation {
             world,
             rng,
