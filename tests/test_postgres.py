@@ -1,15 +1,12 @@
 """What is particular to PostgreSQL. test_databases.py has what holds for every database."""
 
-import datetime
-import ipaddress
 import re
 import shutil
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives import serialization
 
+from certificates import certificate
 from harness import Project, wait_for, wait_until_equal
 from harness.readers import read_with_pyiceberg
 from mirror import Mirror, Relay
@@ -364,22 +361,6 @@ def test_the_statements_that_check_prints_mend_the_server(project):
         mirror.database.administer("delete from items where id = 1")
         project.run_once()
         assert mirror.rows("select id from ods.items") == [(2,)]
-
-
-def certificate(subject, issuer=None, address=None):
-    """A certificate and its key. Without an issuer it is an authority."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    issuer_name, signer = (issuer[0].subject, issuer[1]) if issuer else (name, key)
-    builder = x509.CertificateBuilder(
-        issuer_name, name, key.public_key(), x509.random_serial_number(), now - day, now + day
-    )
-    builder = builder.add_extension(x509.BasicConstraints(issuer is None, None), critical=True)
-    if address:
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
-        builder = builder.add_extension(names, critical=False)
-    return builder.sign(signer, hashes.SHA256()), key
 
 
 def test_tls_modes_and_logins(own_mirror):

@@ -7,6 +7,7 @@
 //! starts a loop for that one command, so a command has one implementation.
 
 mod calendar;
+mod cluster;
 mod columns;
 mod command;
 mod commands;
@@ -29,6 +30,7 @@ mod tests;
 mod threads;
 mod upkeep;
 
+pub use cluster::ClusterRole;
 pub use command::{Command, LetterAction, LineageForm};
 pub use figures::Figure;
 pub use handle::{Engine, execute};

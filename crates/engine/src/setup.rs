@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use lakefeed_cluster::Cluster;
 use lakefeed_lake::{Clock, Lake, LakeOptions, Location, Snapshot, SystemClock, Writer};
 use lakefeed_project::{Project, SourceSettings, Variables, matches_pattern};
 use lakefeed_sources::Source;
@@ -47,6 +48,7 @@ pub(crate) struct Context {
     pub sources: BTreeMap<String, Arc<dyn Source>>,
     pub lake: Lake,
     pub session: Session,
+    pub cluster: Option<Cluster>,
     pub calendar: Calendar,
     pub patience: Duration,
     pub memory_bytes: usize,
@@ -71,16 +73,16 @@ impl Context {
         let file_bytes = project.settings.upkeep.file_size.0 as _;
         let timezone = project.settings.timezone;
         let spill_folder = cache_folder.join("spill");
+        let session =
+            Session::new(Options { timezone, memory_bytes: memory_bytes / 3, spill_folder })?;
+        let lake =
+            Lake::open(location, LakeOptions { clock, memory_bytes, cache_folder, file_bytes });
+        let cluster = Cluster::of(&project, &session, &lake)?;
+        cluster.iter().for_each(|cluster| session.set_remote(Arc::new(cluster.clone())));
         Ok(Arc::new(Self {
-            session: Session::new(Options {
-                timezone,
-                memory_bytes: memory_bytes / 3,
-                spill_folder,
-            })?,
-            lake: Lake::open(
-                location,
-                LakeOptions { clock, memory_bytes, cache_folder, file_bytes },
-            ),
+            session,
+            lake,
+            cluster,
             calendar: Calendar(timezone),
             runtime: tokio::runtime::Handle::current(),
             project,

@@ -124,6 +124,8 @@ pub(crate) enum Cause {
     Check,
     /// An interval's `wait_for` does not hold yet.
     NotYet,
+    /// It is too large for this process, and the cluster cannot run it now.
+    Cluster,
 }
 
 /// What a model's last good run left.
@@ -193,10 +195,15 @@ impl fmt::Display for State {
 }
 
 impl Cause {
+    /// Whether it passes with nothing wrong in the model or its data.
+    pub fn is_a_wait(self) -> bool {
+        matches!(self, Self::NotYet | Self::Cluster)
+    }
+
     pub fn outcome(self) -> Outcome {
         match self {
             Self::Definition => Outcome::Invalid,
-            Self::Query => Outcome::Failed,
+            Self::Query | Self::Cluster => Outcome::Failed,
             Self::Check => Outcome::Held,
             Self::NotYet => Outcome::Done,
         }
@@ -209,7 +216,10 @@ impl Cause {
 
 impl From<anyhow::Error> for Fault {
     fn from(error: anyhow::Error) -> Self {
-        Cause::Query.fault(format!("{error:#}"))
+        match error.downcast_ref::<lakefeed_sql::Unavailable>() {
+            Some(reason) => Cause::Cluster.fault(reason),
+            None => Cause::Query.fault(format!("{error:#}")),
+        }
     }
 }
 

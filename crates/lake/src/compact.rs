@@ -10,6 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use uuid::Uuid;
 
 use crate::data_file::DataFile;
+use crate::delegate::{Rewriter, rewrite_elsewhere};
 use crate::flush::{Flushed, FlushedTable};
 use crate::lake::Lake;
 use crate::table::{Files, Table};
@@ -162,6 +163,16 @@ impl FlushedTable {
 impl Writer {
     /// Rewrites the flushed files of one table where it pays. The next flush installs the result.
     pub fn compact(&self, name: &str, effort: Effort) -> Result<Option<Compacted>> {
+        self.compact_through(name, effort, None)
+    }
+
+    /// Like [`Self::compact`], and leaves the writing to `rewriter` if that takes so many rows.
+    pub fn compact_through(
+        &self,
+        name: &str,
+        effort: Effort,
+        rewriter: Option<&dyn Rewriter>,
+    ) -> Result<Option<Compacted>> {
         let _alone = self.upkeep.lock();
         // While a flush runs, it may hold an earlier rewrite of these same files.
         let flushed = self.flushed.lock();
@@ -172,38 +183,40 @@ impl Writer {
         drop(flushed);
 
         let table = &source.table;
-        let mut rewrite = Rewrite {
-            table: table.uuid(),
-            generation: table.generation,
-            replaced: HashSet::new(),
-            files: Vec::new(),
-        };
-        let mut bytes_before = 0;
-        for chosen in source.choose(effort, self.lake.clock().now()) {
-            let files = Files::new(chosen.iter().map(|each| each.file.clone()));
-            let rows = Table { files, ..table.clone() };
-            let write = || rewrite_files(&rows);
-            rewrite.files.extend(if effort == Effort::Full {
-                write()
-            } else {
-                THROTTLED.install(write)
-            }?);
-            rewrite.replaced.extend(chosen.iter().map(|each| each.file.meta.path.clone()));
-            bytes_before += chosen.iter().map(|each| each.file.meta.bytes).sum::<u64>();
-        }
-        if rewrite.replaced.is_empty() {
+        let lists = source.choose(effort, self.lake.clock().now()).into_iter();
+        let lists: Vec<_> =
+            lists.map(|chosen| Files::new(chosen.iter().map(|each| each.file.clone()))).collect();
+        if lists.is_empty() {
             return Ok(None);
         }
+        let old = || lists.iter().flat_map(|files| &files.list).map(|file| &file.meta);
+        let files = match rewriter.filter(|it| it.takes(old().map(|meta| meta.rows).sum())) {
+            Some(rewriter) => rewrite_elsewhere(table, &lists, rewriter)?,
+            None if effort == Effort::Full => rewrite_each(table, &lists)?,
+            None => THROTTLED.install(|| rewrite_each(table, &lists))?,
+        };
+        let rewrite = Rewrite {
+            table: table.uuid(),
+            generation: table.generation,
+            replaced: old().map(|meta| meta.path.clone()).collect(),
+            files,
+        };
         let compacted = Compacted {
             table: name.into(),
             files_before: rewrite.replaced.len(),
             files_after: rewrite.files.len(),
-            bytes_before,
+            bytes_before: old().map(|meta| meta.bytes).sum(),
             bytes_after: rewrite.files.iter().map(|file| file.meta.bytes).sum(),
         };
         self.rewrites.lock().insert(name.into(), rewrite);
         Ok(Some(compacted))
     }
+}
+
+fn rewrite_each(table: &Table, lists: &[Arc<Files>]) -> Result<Vec<Arc<DataFile>>> {
+    let rewrite =
+        |files: &Arc<Files>| rewrite_files(&Table { files: files.clone(), ..table.clone() });
+    Ok(lists.iter().map(rewrite).collect::<Result<Vec<_>>>()?.concat())
 }
 
 impl Lake {

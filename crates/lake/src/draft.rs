@@ -202,6 +202,13 @@ impl Draft {
         (self.own_files, self.own_bytes) = (files, 0);
     }
 
+    /// Adds files that hold the rows with these new ids.
+    pub(crate) fn add_written(&mut self, files: Vec<Arc<DataFile>>, ids: &IdSet) {
+        self.table.live = self.live.union(ids);
+        self.table.add_files(&files);
+        self.own_files.extend(files);
+    }
+
     pub(crate) fn own_tail(&self) -> &[TailBatch] {
         &self.tail[self.tail.partition_point(|batch| batch.first_id < self.first_own_id)..]
     }

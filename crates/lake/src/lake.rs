@@ -72,6 +72,8 @@ struct Shared {
     scratch: Scratch,
     /// Data files that some table value of this process names, by path.
     files: Mutex<HashMap<String, Weak<DataFile>>>,
+    /// Folders in which other processes are writing files for this one.
+    kept_folders: Mutex<Vec<Weak<str>>>,
 }
 
 impl Lake {
@@ -82,7 +84,8 @@ impl Lake {
             options.memory_bytes,
             location.patience.clone(),
         );
-        Self(Arc::new(Shared { location, options, scratch, files: Mutex::default() }))
+        let (files, kept_folders) = Default::default();
+        Self(Arc::new(Shared { location, options, scratch, files, kept_folders }))
     }
 
     /// An empty lake that lasts as long as its handles.
@@ -151,8 +154,19 @@ impl Lake {
         })
     }
 
+    /// Counts all in the folder as in use, for as long as the result is held.
+    pub(crate) fn keep_folder(&self, folder: &str) -> Arc<str> {
+        let (mut kept, folder) = (self.0.kept_folders.lock(), Arc::from(format!("{folder}/")));
+        kept.retain(|other| other.strong_count() > 0);
+        kept.push(Arc::downgrade(&folder));
+        folder
+    }
+
     pub(crate) fn is_in_use(&self, path: &str) -> bool {
-        self.0.files.lock().get(path).is_some_and(|file| file.strong_count() > 0)
+        // Folders first, as one is let go only after its new files are known.
+        let holds = |folder: &Weak<str>| folder.upgrade().is_some_and(|it| path.starts_with(&*it));
+        let is_kept = self.0.kept_folders.lock().iter().any(holds);
+        is_kept || self.0.files.lock().get(path).is_some_and(|file| file.strong_count() > 0)
     }
 
     /// The numbers of the snapshots that are kept, oldest first.

@@ -9,6 +9,7 @@ use crate::compact::Effort;
 use crate::data_file::DataFile;
 use crate::flush::whole_entry;
 use crate::log::{BodyWriter, Checkpoint, Content, Header, log_path};
+use crate::parcel::live_in;
 use crate::snapshot::Snapshot;
 use crate::table::{Files, Table};
 use crate::write::write_files;
@@ -122,7 +123,7 @@ fn drop_unused_rows(snapshots: &mut [Snapshot], names: &BTreeSet<String>) -> Res
     let mut used: HashMap<_, Table> = HashMap::new();
     for table in snapshots.iter().flat_map(Snapshot::tables).filter(|t| names.contains(t.name())) {
         for file in &table.files.list {
-            let rows = table.only(&file.meta.ids.clone().into());
+            let rows = Table { live: live_in(table, std::slice::from_ref(file)), ..table.clone() };
             let rows = used
                 .entry(key(table, file))
                 .and_modify(|all| all.live = all.live.union(&rows.live))

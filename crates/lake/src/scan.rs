@@ -65,10 +65,7 @@ impl Table {
 
     /// All rows, one part after another.
     pub fn scan(&self, columns: &[usize]) -> Batches {
-        let columns = columns.to_vec();
-        Box::new(self.parts().into_iter().flat_map(move |part| {
-            part.read(&columns).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
-        }))
+        Part::read_all(self.parts(), columns.to_vec())
     }
 
     /// The live rows among `ids`, in no set order.
@@ -103,6 +100,12 @@ impl Table {
 }
 
 impl Part {
+    pub(crate) fn read_all(parts: Vec<Self>, columns: Vec<usize>) -> Batches {
+        Box::new(parts.into_iter().flat_map(move |part| {
+            part.read(&columns).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
+        }))
+    }
+
     /// Dead rows included.
     pub fn stored_rows(&self) -> usize {
         match &self.place {

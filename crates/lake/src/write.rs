@@ -29,13 +29,16 @@ pub(crate) fn write_files(table: &Table, shape: &Shape) -> Result<Vec<Arc<DataFi
 /// Like [`write_files`], for files that will last, and so are worth bloom filters on the columns
 /// that are searched by key.
 pub(crate) fn rewrite_files(table: &Table) -> Result<Vec<Arc<DataFile>>> {
+    rewrite_with_filters(table, indexed_columns(table))
+}
+
+pub(crate) fn rewrite_with_filters(table: &Table, keys: Vec<String>) -> Result<Vec<Arc<DataFile>>> {
+    write(table, &table.shape, keys, &|| table.lake().is_interrupted())
+}
+
+pub(crate) fn indexed_columns(table: &Table) -> Vec<String> {
     let keys = table.all_columns().into_iter().filter(|column| table.has_index(*column));
-    write(
-        table,
-        &table.shape,
-        keys.map(|column| table.shape.columns[column].name.clone()).collect(),
-        &|| table.lake().is_interrupted(),
-    )
+    keys.map(|column| table.shape.columns[column].name.clone()).collect()
 }
 
 fn write(

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use lakefeed_engine::Command;
+use lakefeed_engine::{ClusterRole, Command};
 use lakefeed_project::{Project, ProjectError};
 
 /// Keeps Iceberg tables and the SQL models over them up to date, from files, HTTP, Kafka and
@@ -62,6 +62,9 @@ pub enum Action {
     },
     #[command(flatten)]
     Engine(Command),
+    /// Run a process of the cluster that takes large work
+    #[command(subcommand)]
+    Cluster(ClusterRole),
     /// Print the JSON Schema of lakefeed.yaml
     Schema,
     /// Print the script that completes these commands in a shell

@@ -49,6 +49,7 @@ fn perform(Cli { options, action }: Cli) -> Result<Outcome> {
         Action::Init { folder } => template::init(&options.directory.join(folder))?,
         Action::Demo(demo) => runtime.block_on(demo::run(demo, &options.directory))?,
         Action::Run(how) => runtime.block_on(run::run(options.load_project()?, how))?,
+        Action::Cluster(role) => runtime.block_on(run::cluster(options.load_project()?, role))?,
         Action::Schema => {
             output::print(format!("{:#}\n", lakefeed_project::settings_schema()).as_bytes())?;
             Report::default()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use lakefeed_engine::{Engine, Report, Run, Setup};
+use lakefeed_engine::{ClusterRole, Engine, Report, Run, Setup};
 use lakefeed_lake::LakeError;
 use lakefeed_project::Project;
 use lakefeed_server::{AlreadyRunning, Button, Ports, Served, Serving};
@@ -36,6 +36,12 @@ pub async fn run(project: Project, options: RunOptions) -> Result<Report> {
             return Ok(Report::default());
         }
     }
+}
+
+/// A signal ends it at once, as its tasks are run again elsewhere.
+pub async fn cluster(project: Project, role: ClusterRole) -> Result<Report> {
+    watch_signals()?.run_until_cancelled(role.serve(project)).await.transpose()?;
+    Ok(Report::default())
 }
 
 fn has_other_writer(error: &anyhow::Error) -> bool {

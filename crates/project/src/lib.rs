@@ -4,6 +4,7 @@
 
 mod alert;
 mod check;
+mod cluster;
 mod column_type;
 mod database;
 mod document;
@@ -27,6 +28,7 @@ mod variables;
 
 pub use alert::{Alert, AlertFormat};
 pub use check::{Check, OnFail, Rule};
+pub use cluster::{Cluster, ClusterTls};
 pub use column_type::ColumnType;
 pub use database::*;
 pub use error::{Place, ProjectError};

@@ -6,7 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::scalars::{OneOrMany, one_or_many};
-use crate::{Alert, Hours, Period, Secret, SinkSettings, Size, SourceSettings, TableOptions};
+use crate::{
+    Alert, Cluster, Hours, Period, Secret, SinkSettings, Size, SourceSettings, TableOptions,
+};
 
 /// The content of `lakefeed.yaml`. Paths are relative to the project's folder.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -26,6 +28,9 @@ pub struct Settings {
     /// By default a share of the machine or cgroup.
     pub memory: Option<Size>,
     pub upkeep: Upkeep,
+    /// Where large work runs: the scheduler's `host:port`, or a map with more settings.
+    #[schemars(with = "Option<crate::cluster::Written>")]
+    pub cluster: Option<Cluster>,
     pub listen: Listen,
     /// Tokens with fewer rights than the main one.
     pub tokens: Vec<Token>,
@@ -47,6 +52,7 @@ impl Default for Settings {
             history: Period::seconds(30 * 86_400),
             memory: None,
             upkeep: Upkeep::default(),
+            cluster: None,
             listen: Listen::default(),
             tokens: Vec::new(),
             tls: None,

@@ -31,6 +31,7 @@ pub(crate) fn check_settings(settings: &Settings) -> Result<(), Mistake> {
             return Err(Mistake::new(&["tokens", &index.to_string()], "the token is empty"));
         }
     }
+    settings.cluster.as_ref().map_or(Ok(()), crate::Cluster::check)?;
     let mut owners = HashMap::new();
     for (name, source) in &settings.sources {
         let at = |key, message| Mistake::new(&["sources", name, key], message);

@@ -100,7 +100,10 @@ pub(crate) enum Failure {
 pub(crate) fn evaluation(error: DataFusionError) -> anyhow::Error {
     match error.find_root() {
         DataFusionError::ResourcesExhausted(detail) => Failure::OutOfMemory(detail.clone()).into(),
-        DataFusionError::External(other) => anyhow::anyhow!("{other}"),
+        DataFusionError::External(other) => match other.downcast_ref::<crate::Unavailable>() {
+            Some(unavailable) => unavailable.clone().into(),
+            None => anyhow::anyhow!("{other}"),
+        },
         _ => Failure::Expression(cause(&error)).into(),
     }
 }

@@ -28,7 +28,7 @@ struct Entry {
 #[derive(Default)]
 pub(crate) struct PlanCache(Mutex<HashMap<Request, Arc<Entry>>>);
 
-fn with_sources(
+pub(crate) fn with_sources(
     plan: LogicalPlan,
     source: impl Fn(&str, &dyn TableSource) -> Option<Arc<dyn TableSource>>,
 ) -> Option<LogicalPlan> {

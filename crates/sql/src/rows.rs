@@ -33,9 +33,9 @@ impl Rows {
         plan: LogicalPlan,
         schema: SchemaRef,
     ) -> Result<Self> {
-        let mut physical = physical_plan(&state, &plan).await.map_err(evaluation)?;
+        let mut physical = physical_plan(session, &state, &plan).await.map_err(evaluation)?;
         let mut stream = RecordBatchReceiverStream::builder(schema.clone(), 2);
-        let sender = stream.tx();
+        let (sender, planning) = (stream.tx(), session.clone());
         let run = async move {
             let mut batches = execute_stream(physical, state.task_ctx())?;
             let mut first = batches.next().await;
@@ -45,7 +45,7 @@ impl Rows {
             {
                 drop(batches);
                 avoid_hash_joins(&mut state);
-                physical = physical_plan(&state, &plan).await?;
+                physical = physical_plan(&planning, &state, &plan).await?;
                 batches = execute_stream(physical, state.task_ctx())?;
                 first = batches.next().await;
             }
@@ -87,8 +87,12 @@ pub(crate) fn avoid_hash_joins(state: &mut SessionState) {
 }
 
 async fn physical_plan(
+    session: &Session,
     state: &SessionState,
     plan: &LogicalPlan,
 ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
-    state.query_planner().create_physical_plan(plan, state).await
+    match session.remote() {
+        Some(remote) => remote.plan(state, plan).await,
+        None => state.query_planner().create_physical_plan(plan, state).await,
+    }
 }

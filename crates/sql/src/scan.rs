@@ -88,7 +88,7 @@ impl TableProvider for LakeTable {
             }
         }
         Ok(DataSourceExec::from_data_source(Scan {
-            name: self.table.name().to_owned(),
+            table: self.table.clone(),
             schema: Arc::new(self.schema.project(&columns)?),
             partitions: partitions.into_iter().map(|(_, parts)| parts).collect(),
             all_parts,
@@ -100,12 +100,34 @@ impl TableProvider for LakeTable {
 
 #[derive(Debug)]
 struct Scan {
-    name: String,
+    table: Table,
     schema: SchemaRef,
     columns: Vec<usize>,
     partitions: Vec<Vec<Part>>,
     all_parts: usize,
     rows: Precision<usize>,
+}
+
+/// All that a leaf of a physical plan reads, so that it can be read elsewhere.
+pub struct Scanned<'a> {
+    pub table: &'a Table,
+    pub columns: &'a [usize],
+    pub partitions: &'a [Vec<Part>],
+}
+
+impl<'a> Scanned<'a> {
+    /// `None` unless the node reads a lake table.
+    pub fn by(node: &'a dyn ExecutionPlan) -> Option<Self> {
+        let scan = node.downcast_ref::<DataSourceExec>()?.data_source().downcast_ref::<Scan>()?;
+        // No `..`, since a new field that changes the rows would have to travel too.
+        let Scan { table, columns, partitions, schema: _, all_parts: _, rows: _ } = scan;
+        Some(Self { table, columns, partitions })
+    }
+
+    /// Dead rows included.
+    pub fn stored_rows(&self) -> usize {
+        self.partitions.iter().flatten().map(Part::stored_rows).sum()
+    }
 }
 
 impl DataSource for Scan {
@@ -136,7 +158,7 @@ impl DataSource for Scan {
 
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let parts: usize = self.partitions.iter().map(Vec::len).sum();
-        write!(f, "table={}, parts={parts} of {}", self.name, self.all_parts)
+        write!(f, "table={}, parts={parts} of {}", self.table.name(), self.all_parts)
     }
 
     fn output_partitioning(&self) -> Partitioning {

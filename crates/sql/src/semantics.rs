@@ -10,16 +10,14 @@ use datafusion::functions::datetime::expr_fn::to_local_time;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, TypePlanner};
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{
-    Cast, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, Volatility, cast, create_udf,
-    lit,
-};
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, Operator, cast, lit};
 use datafusion::optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion::optimizer::single_distinct_to_groupby::SingleDistinctToGroupBy;
 use datafusion::optimizer::{AnalyzerRule, ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
+use crate::functions::zone::in_zone;
 use crate::functions::{checked, patterns};
 use crate::types::UTC;
 
@@ -220,13 +218,8 @@ fn cast_between_zones(mut conversion: Cast, schema: &DFSchema) -> Expr {
         }
         // Hidden in a function, or the optimizer would move the cast to the other side of a
         // comparison and lose the zone.
-        (Ok(from @ Timestamp(_, None)), to @ Timestamp(_, Some(zone))) if &**zone != UTC => {
-            let target = to.clone();
-            let convert =
-                Arc::new(move |values: &[ColumnarValue]| values[0].cast_to(&target, None));
-            let name = format!("in_zone[{zone}]");
-            create_udf(&name, vec![from], to.clone(), Volatility::Immutable, convert)
-                .call(vec![*conversion.expr])
+        (Ok(Timestamp(_, None)), Timestamp(unit, Some(zone))) if &**zone != UTC => {
+            in_zone(*unit, zone).call(vec![*conversion.expr])
         }
         _ => Expr::Cast(conversion),
     }

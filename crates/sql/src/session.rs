@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use arrow::datatypes::DataType;
@@ -27,7 +27,7 @@ use crate::catalog::Provider;
 use crate::plan_cache::{PlanCache, Request, is_timeless};
 use crate::query_text::shown_name;
 use crate::types::{UTC, schema_of};
-use crate::{Catalog, Rows, SqlError, functions, history, parse, semantics, spelling};
+use crate::{Catalog, Remote, Rows, SqlError, functions, history, parse, semantics, spelling};
 
 const CATALOG_NAME: &str = "lakefeed";
 /// Planning recurses as deep as the query nests.
@@ -53,6 +53,7 @@ struct Shared {
     memory_bytes: usize,
     hashing_memory: Arc<dyn MemoryPool>,
     plans: PlanCache,
+    remote: Arc<OnceLock<Arc<dyn Remote>>>,
     cores: usize,
     threads: Handle,
     runtime: Arc<Background>,
@@ -129,6 +130,7 @@ impl Session {
             memory_bytes,
             hashing_memory: Arc::new(GreedyMemoryPool::new(memory_bytes / 4)),
             plans: PlanCache::default(),
+            remote: Arc::default(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             threads: runtime.handle().clone(),
             runtime: Arc::new(Background(Some(runtime))),
@@ -151,6 +153,7 @@ impl Session {
             zone,
             hashing_memory: shared.hashing_memory.clone(),
             plans: PlanCache::default(),
+            remote: shared.remote.clone(),
             threads: shared.threads.clone(),
             runtime: shared.runtime.clone(),
             in_other_zones: Mutex::default(),
@@ -201,6 +204,15 @@ impl Session {
         params: Vec<ScalarValue>,
     ) -> Result<Rows> {
         futures::executor::block_on(self.query(catalog, sql, params))
+    }
+
+    /// Sends large work there. It is called once, before any model is compiled.
+    pub fn set_remote(&self, remote: Arc<dyn Remote>) {
+        self.0.remote.get_or_init(|| remote);
+    }
+
+    pub(crate) fn remote(&self) -> Option<&dyn Remote> {
+        self.0.remote.get().map(AsRef::as_ref)
     }
 
     pub(crate) fn state(&self) -> &SessionState {

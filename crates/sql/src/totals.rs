@@ -14,7 +14,7 @@ use datafusion::logical_expr::EmitTo;
 
 use crate::float_sum::FloatSum;
 
-const WHOLE: DataType = DataType::Decimal128(38, 0);
+pub(crate) const WHOLE: DataType = DataType::Decimal128(38, 0);
 
 #[derive(Clone, Debug)]
 enum Sums {
@@ -51,7 +51,9 @@ impl Totals {
     /// `None` for a type that is not summed here, such as an interval.
     pub(crate) fn new(input: &DataType, output: &DataType, average: bool) -> Option<Self> {
         let (sums, extra_digits) = match (input, output) {
-            (DataType::Float64, DataType::Float64) => (Sums::Float(Vec::new()), 0),
+            (DataType::Float64, DataType::Float64 | DataType::Binary) => {
+                (Sums::Float(Vec::new()), 0)
+            }
             (DataType::Int64, DataType::Int64) => (Sums::Exact(Vec::new()), 0),
             (DataType::Decimal128(_, from), DataType::Decimal128(_, to)) => {
                 (Sums::Exact(Vec::new()), from.abs_diff(*to).into())
@@ -187,6 +189,7 @@ impl Totals {
         let divisors =
             self.counts.iter().map(|count| if self.average { *count.max(&1) } else { 1 });
         Ok(match (&self.sums, &self.output) {
+            (Sums::Float(_), DataType::Binary) => self.state().remove(0),
             (Sums::Float(sums), _) => {
                 let values = sums.iter().zip(divisors).map(|(sum, n)| sum.value() / n as f64);
                 Arc::new(Float64Array::new(values.collect(), nulls))

@@ -122,6 +122,7 @@ pub(crate) fn assemble(
     )
 }
 
-pub(crate) fn conform(schema: &SchemaRef, batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+/// Gives a batch another schema with the same columns in the same order.
+pub fn conform(schema: &SchemaRef, batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
     assemble(schema, batch.columns(), batch.num_rows())
 }

@@ -110,7 +110,7 @@ impl Models {
         let is_repeat = |fault: &Fault| {
             fault.cause != Cause::Query && slot.standing.fault.as_ref() == Some(fault)
         };
-        if fault.is_some_and(|fault| fault.cause == Cause::NotYet || is_repeat(fault)) {
+        if fault.is_some_and(|fault| fault.cause.is_a_wait() || is_repeat(fault)) {
             return None;
         }
         Some(Run {
@@ -236,7 +236,12 @@ impl Models {
         let doubled = |first: Duration, most: u64| {
             first.saturating_mul(1 << failures.min(20) >> 1).min(Duration::from_secs(most))
         };
-        let (when, wait) = if !entry.unit.is_timed() || fault.cause != Cause::Query {
+        let (when, wait) = if fault.cause == Cause::Cluster {
+            if slot.standing.fault.as_ref() != Some(&fault) {
+                tracing::warn!("{} waits: {}", entry.unit.name(), fault.message);
+            }
+            (RetryWhen::Soon, doubled(Duration::from_millis(250), 5).max(took))
+        } else if !entry.unit.is_timed() || fault.cause != Cause::Query {
             (RetryWhen::InputsChange, doubled(Duration::from_millis(100), 5).max(took * 4))
         } else if failures <= header.retries.unwrap_or(DEFAULT_RETRIES) {
             (RetryWhen::Soon, doubled(Duration::from_secs(1), 300))
@@ -319,7 +324,7 @@ impl Models {
     ) -> (State, Option<String>) {
         let slot = &self.slots[unit.name()];
         let own = slot.standing.fault.as_ref().map(|fault| match fault.cause {
-            Cause::NotYet => (State::Waiting, fault.message.clone()),
+            cause if cause.is_a_wait() => (State::Waiting, fault.message.clone()),
             _ => (State::Held, fault.message.clone()),
         });
         let built = slot.standing.built.as_ref();

@@ -9,7 +9,7 @@ use super::job::Orders;
 use super::unit::Unit;
 use super::{Models, RetryWhen, Slot, World};
 use crate::calendar::{Span, Time};
-use crate::stored::State;
+use crate::stored::{Cause, State};
 
 /// The clock may jump while the loop sleeps.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30);
@@ -268,6 +268,7 @@ impl Models {
 
 impl Slot {
     pub(super) fn is_requested(&self) -> bool {
-        self.request.is_some() || !self.standing.redo.is_empty()
+        let waits = self.standing.fault.as_ref().is_some_and(|fault| fault.cause == Cause::Cluster);
+        self.request.is_some() || !self.standing.redo.is_empty() || waits
     }
 }

@@ -58,7 +58,8 @@ impl Engine {
         };
         let mut done = Vec::new();
         for table in tables {
-            done.extend(writer.compact(table.name(), Effort::Full)?.filter(|_| !table.is_hidden()));
+            let compacted = super::compact(&self.context, &writer, table.name(), Effort::Full)?;
+            done.extend(compacted.filter(|_| !table.is_hidden()));
         }
         writer.flush()?;
         control.until(|pipeline| pipeline.follow_head().map(Some))?;

@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 use bytesize::ByteSize;
 use lakefeed_lake::{Compacted, Effort, Expired, Writer};
+use lakefeed_sql::Unavailable;
 
 pub use self::commands::UpkeepCommand;
 pub(crate) use self::erase::keep_erased_out;
@@ -109,9 +110,15 @@ fn round(context: &Context, control: &Control, writer: &Writer, expires: bool) -
             Some(hours) if !hours.contains(hour) => Effort::Light,
             _ => Effort::Due,
         };
-        if let Some(Compacted { files_before, files_after, bytes_after, .. }) =
-            writer.compact(table.name(), effort)?
-        {
+        let compacted = match compact(context, writer, table.name(), effort) {
+            // The next round tries again, and the other tables need not wait for that.
+            Err(reason) if reason.is::<Unavailable>() => {
+                tracing::warn!("the compaction of {} waits: {reason}", table.name());
+                continue;
+            }
+            other => other?,
+        };
+        if let Some(Compacted { files_before, files_after, bytes_after, .. }) = compacted {
             let (files, size) =
                 (counted(files_before as u64, "file"), ByteSize(bytes_after).display().si());
             tracing::debug!("compacted {files} of {} into {files_after}, of {size}", table.name());
@@ -125,6 +132,15 @@ fn round(context: &Context, control: &Control, writer: &Writer, expires: bool) -
         expire(context, writer)?;
     }
     Ok(())
+}
+
+fn compact(
+    context: &Context,
+    writer: &Writer,
+    table: &str,
+    effort: Effort,
+) -> Result<Option<Compacted>> {
+    writer.compact_through(table, effort, context.cluster.as_ref().map(|cluster| cluster as _))
 }
 
 fn expire(context: &Context, writer: &Writer) -> Result<Expired> {

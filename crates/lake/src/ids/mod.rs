@@ -96,6 +96,12 @@ impl IdSet {
         Self { chunks: Arc::new(chunks.collect()) }
     }
 
+    /// The ids in those stretches of the set that `is_wanted` picks. It chooses their bounds.
+    pub(crate) fn near(&self, is_wanted: impl Fn(Range<u64>) -> bool) -> Self {
+        let ids_of = |key| key * CHUNK_IDS..(key + 1) * CHUNK_IDS;
+        self.map_chunks(|key, chunk| is_wanted(ids_of(key)).then(|| chunk.clone()))
+    }
+
     /// How many ids of the range are in the set.
     pub fn count_in(&self, ids: Range<u64>) -> u64 {
         let first = self.chunks.partition_point(|(key, _)| (key + 1) * CHUNK_IDS <= ids.start);

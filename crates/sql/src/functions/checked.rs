@@ -23,6 +23,12 @@ pub(crate) fn operator(operator: Operator, operands: &DataType) -> Option<Scalar
     Some(Checked { name, operator, signature: Signature::any(2, Volatility::Immutable) }.into())
 }
 
+pub(crate) fn all() -> impl Iterator<Item = ScalarUDF> {
+    let whole = [Operator::Plus, Operator::Minus, Operator::Multiply];
+    let whole = whole.map(|each| operator(each, &DataType::Int64));
+    whole.into_iter().chain([operator(Operator::Divide, &DataType::Float64)]).flatten()
+}
+
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Checked {
     name: &'static str,

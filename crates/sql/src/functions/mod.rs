@@ -3,8 +3,9 @@
 pub(crate) mod checked;
 pub(crate) mod patterns;
 mod spark;
-mod sum;
+pub(crate) mod sum;
 mod windows;
+pub(crate) mod zone;
 
 use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState};

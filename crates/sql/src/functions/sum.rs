@@ -14,16 +14,22 @@ use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature,
 };
 
-use crate::totals::Totals;
+use crate::totals::{Totals, WHOLE};
 
 pub(super) fn functions() -> [AggregateUDF; 2] {
-    [sum_udaf(), avg_udaf()].map(|builtin| Summing { builtin }.into())
+    [sum_udaf(), avg_udaf()].map(|builtin| Summing { builtin, gives_state: false }.into())
+}
+
+/// A sum as a model's hidden table keeps it: unrounded, and without a decimal's scale.
+pub(crate) fn sum_state() -> AggregateUDF {
+    Summing { builtin: sum_udaf(), gives_state: true }.into()
 }
 
 /// Takes its types from the built-in function, and leaves it the types that `Totals` lacks.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Summing {
     builtin: Arc<AggregateUDF>,
+    gives_state: bool,
 }
 
 impl Summing {
@@ -44,7 +50,7 @@ impl Summing {
 
 impl AggregateUDFImpl for Summing {
     fn name(&self) -> &str {
-        self.builtin.name()
+        if self.gives_state { "sum_state" } else { self.builtin.name() }
     }
 
     fn aliases(&self) -> &[String] {
@@ -56,7 +62,10 @@ impl AggregateUDFImpl for Summing {
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        self.builtin.return_type(arguments)
+        match self.gives_state {
+            true => Ok(if arguments[0].is_floating() { DataType::Binary } else { WHOLE }),
+            false => self.builtin.return_type(arguments),
+        }
     }
 
     fn accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {

@@ -23,6 +23,7 @@ mod recompute;
 mod source;
 mod store;
 mod top;
+mod whole;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -40,6 +41,7 @@ use self::node::{Node, Operator};
 use self::recompute::Recompute;
 use self::source::{Origin, Tick};
 use self::top::Top;
+use self::whole::Wholes;
 use crate::{Catalog, Rows, Session};
 
 /// Raised whenever the meaning of a hidden table's columns changes, which rebuilds every model.
@@ -118,6 +120,7 @@ pub(crate) struct Program {
     result: Node,
     key: Option<Vec<usize>>,
     state_schemas: Vec<SchemaRef>,
+    wholes: Wholes,
 }
 
 impl Program {
@@ -180,10 +183,16 @@ impl Program {
             anyhow::Ok(has_work.then_some(tick))
         };
         for step in &self.steps {
+            if full && self.wholes.fill_state(session, after, state, step.tables.clone())? {
+                continue;
+            }
             if let Some(tick) = start(step.input(), state)? {
                 step.refresh(&tick, full, &mut state[step.tables.clone()])?;
                 step.input().inspect(|input| trim_caches(input, &tick));
             }
+        }
+        if full && self.wholes.fill_result(session, after, state, table)? {
+            return Ok(());
         }
         if let Some(tick) = start(Some(&self.result), state)? {
             match full {

@@ -309,8 +309,12 @@ impl Model {
     }
 
     fn run_into(&self, catalog: &Catalog, now: DateTime<Utc>, table: &mut Draft) -> Result<()> {
+        let rows = self.inputs.keys().filter_map(|name| catalog.table(name)).map(Table::rows).sum();
         let attempt = |planned: Planned| -> Result<Draft> {
             let mut draft = table.clone();
+            if self.session.store_remotely(&planned.plan, rows, &mut draft)? {
+                return Ok(draft);
+            }
             let mut replacement = Replacement::new(draft.ids().clone(), &[]);
             for batch in self.start(planned)?.blocking() {
                 replacement.add(&mut draft, &batch?).context("cannot store the result")?;

@@ -62,7 +62,9 @@ impl Lowering<'_> {
         if aggregation.calls.iter().any(|call| matches!(call.function, Function::Extreme { .. })) {
             label += "; reads a group again when its minimum or maximum leaves";
         }
-        Stored { key, ..self.add_step(Rule::Aggregate(aggregation), tables, label)? }.only(&visible)
+        let stored = self.add_step(Rule::Aggregate(aggregation), tables, label)?;
+        self.describe_groups(node);
+        Stored { key, ..stored }.only(&visible)
     }
 
     /// The call as one that merges, if it is one. Its argument is added to `columns`.

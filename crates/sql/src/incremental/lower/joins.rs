@@ -68,11 +68,11 @@ impl Lowering<'_> {
             alone[facts] = Alone::Unmatched;
         }
         let (left_keys, right_keys): (Vec<Expr>, Vec<Expr>) = plan.on.iter().cloned().unzip();
-        let mut side = |at: usize, keys: &[Expr]| -> Result<Side> {
+        let mut side = |at: usize, exprs: &[Expr]| -> Result<Side> {
             let node = self.lower(plans[at])?;
-            let (mut node, keys) = self.with_keys(node, keys, plans[at].schema())?;
+            let (mut node, keys) = self.with_keys(node, exprs, plans[at].schema())?;
             if facts != Some(at) {
-                node = self.seekable(node, &keys)?;
+                node = self.seekable(node, &keys, (plans[at], exprs))?;
             }
             if let Some(facts) = facts {
                 let last =

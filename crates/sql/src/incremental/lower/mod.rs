@@ -3,6 +3,7 @@
 mod groups;
 mod joins;
 mod partitions;
+mod whole;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use super::fragment::Fragment;
 use super::join::Output;
 use super::node::{self, Node, Operator, Projector};
 use super::source::{Origin, Source};
+use super::whole::Wholes;
 use super::{Program, Rule, Step};
 use crate::model::catalog_name;
 use crate::semantics::one_zero;
@@ -52,6 +54,7 @@ struct Lowering<'a> {
     shared: HashMap<LogicalPlan, Stored>,
     /// The `lookup` tables that are joined as such.
     looked_up: BTreeSet<String>,
+    wholes: Wholes,
 }
 
 impl Program {
@@ -72,6 +75,7 @@ impl Program {
             source_count: 0,
             shared: HashMap::new(),
             looked_up: BTreeSet::new(),
+            wholes: Wholes::default(),
         };
         let result = lowering.lower(plan)?;
         if let Some(name) = lookup.iter().find(|name| !lowering.looked_up.contains(*name)) {
@@ -83,7 +87,9 @@ impl Program {
             other => !other.is_nested(),
         };
         let key = result.key.clone().filter(|key| !key.is_empty() && key.iter().all(stays_exact));
-        Ok(Self { steps: lowering.steps, state_schemas: lowering.state_schemas, result, key })
+        lowering.describe_result(plan);
+        let Lowering { steps, state_schemas, wholes, .. } = lowering;
+        Ok(Self { steps, state_schemas, wholes, result, key })
     }
 }
 
@@ -274,13 +280,20 @@ impl Lowering<'_> {
     }
 
     /// Stores a node's rows if no index below it can find them by these columns.
-    fn seekable(&mut self, node: Node, columns: &[usize]) -> Result<Node> {
+    /// The node has the rows of `plan`, and the columns are its `keys`.
+    fn seekable(
+        &mut self,
+        node: Node,
+        columns: &[usize],
+        (plan, keys): (&LogicalPlan, &[Expr]),
+    ) -> Result<Node> {
         if columns.iter().all(|column| node.is_seekable(*column)) {
             return Ok(node);
         }
         let (types, key) = (types_of(&node.schema), node.key.clone());
         let label = "rows, kept so that they can be found by a computed key";
         let stored = self.add_step(Rule::Store(node), vec![types], label.to_owned())?;
+        self.describe_rows(plan, |rows| whole::with_keys(rows, keys));
         Ok(self.read(&Stored { key, ..stored }))
     }
 

@@ -44,11 +44,11 @@ fn upper_bound(predicate: &Expr, column: &Expr) -> Option<usize> {
 }
 
 /// Which rows of each partition are wanted.
-struct Best<'a> {
-    keys: &'a [Expr],
-    order: &'a [SortExpr],
-    ranking: Ranking,
-    last_rank: usize,
+pub(super) struct Best<'a> {
+    pub keys: &'a [Expr],
+    pub order: &'a [SortExpr],
+    pub ranking: Ranking,
+    pub last_rank: usize,
     with_rank: bool,
 }
 
@@ -65,14 +65,16 @@ impl Lowering<'_> {
         let fragment = Fragment::new(self.session, self.state, top, input)?;
         let node = self.lower(input)?;
         let key = node.key.clone();
-        let (node, input_keys) = self.with_keys(node, input_keys, input.schema())?;
-        let input = self.seekable(node, &input_keys)?;
+        let (below, keys) = (input, input_keys);
+        let (node, input_keys) = self.with_keys(node, keys, below.schema())?;
+        let input = self.seekable(node, &input_keys, (below, keys))?;
         let result = numbered(types_of(top.schema().as_arrow()));
         let (stored, stored_keys) = place_keys(&result, self.keys(result_keys, top.schema())?);
         let to_stored = projector(stored, &result)?;
         let types = types_of(&to_stored.schema);
         let rule = Recompute { input, input_keys, fragment, to_stored, stored_keys };
         let stored = self.add_step(Rule::Recompute(rule), vec![types], label)?;
+        self.describe_recomputed(top, below, result_keys);
         Stored { key, ..stored }.first(result.fields().len())
     }
 
@@ -89,13 +91,13 @@ impl Lowering<'_> {
     }
 
     /// The input's columns for its best rows, then their ranks if those are asked for.
-    fn top(&mut self, input: &LogicalPlan, best: Best) -> Result<Node> {
+    fn top(&mut self, plan: &LogicalPlan, best: Best) -> Result<Node> {
         let Best { ranking, last_rank, with_rank, .. } = best;
-        let node = self.lower(input)?;
+        let node = self.lower(plan)?;
         let (width, mut key) = (node.schema.fields().len(), node.key.clone());
-        let mut sought = self.keys(best.keys, input.schema())?;
+        let mut sought = self.keys(best.keys, plan.schema())?;
         for sort in best.order {
-            sought.push(self.physical(&sort.expr, input.schema())?);
+            sought.push(self.physical(&sort.expr, plan.schema())?);
         }
         // A partition is seldom read again, so a computed key does not earn a copy of all rows.
         let (columns, mut keys) = place_keys(&node.schema, sought);
@@ -117,6 +119,7 @@ impl Lowering<'_> {
         );
         let rule = Rule::Top(Top { input, keys, order, ranking, last_rank, stores_rank });
         let stored = Stored { key, ..self.add_step(rule, vec![types], label)? }.only(&visible)?;
+        self.describe_rows(plan, |rows| super::whole::best_of(rows, &best, stores_rank));
         let node = self.read(&stored);
         let mut columns = all_columns(&node.schema);
         columns.extend((with_rank && !stores_rank).then(|| lit(1u64)));
