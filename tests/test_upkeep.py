@@ -1,8 +1,10 @@
 """Compaction, expiry, backups, erasure and health, as a user meets them."""
 
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -114,23 +116,40 @@ def test_a_backup_made_while_running_is_restored_by_adopt(project, tmp_path):
     assert project.value("select sum(total) from dws.totals") == 1012
 
 
-def test_storage_that_cannot_be_written_pauses_work_and_then_resumes(project):
+@pytest.fixture
+def small_disk(project):
+    """Puts the project's lake on a file system of 4 MB, in a namespace, and gives its path from outside."""
+    lake = project.path / "lake"
+    lake.mkdir()
+    script = 'mount -t tmpfs -o size=4m tmpfs "$0" && echo mounted && read closed'
+    unshare = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, lake]
+    with subprocess.Popen(unshare, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+        assert holder.stdout.readline() == "mounted\n"
+        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        command = project.command
+        project.command = lambda *arguments: enter + command(*arguments)
+        yield Path(f"/proc/{holder.pid}/root{lake}")
+
+
+def test_a_full_disk_pauses_work_which_then_resumes(project, small_disk):
     keyed_events(project)
     process = project.start()
     process.post("events", events(range(4), 1))
-    staging = project.path / "lake/staging"
-    staging.rmdir()
-    staging.touch()
+    project.wait_for_rows("select sum(total) from dws.totals", [(4,)])
+    with pytest.raises(OSError, match="No space left"):
+        (small_disk / "filler").write_bytes(bytes(5 << 20))
 
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(process.post, "events", events(range(4), 2))
         wait_for(lambda: "paused, and nothing is lost" in process.log, "the pause")
-        assert re.search("Paused: cannot write .*lake/log/", project.run("status").stderr)
+        assert re.search("Paused: cannot write .*lake/.*No space left", project.run("status").stderr)
         assert process.rows("select sum(total) from dws.totals") == [(4,)]
         assert not waiting.done()
-        staging.unlink()
+        (small_disk / "filler").unlink()
         assert waiting.result()["accepted"] == 4
-    assert process.rows("select sum(total) from dws.totals") == [(8,)]
+    project.wait_for_rows("select sum(total) from dws.totals", [(8,)])
+    process.stop()
+    project.run("verify")
 
 
 def test_health_has_five_figures(project):
