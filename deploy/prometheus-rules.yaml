@@ -20,6 +20,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.table }} is {{ $labels.state }}; `lakefeed status` says why"
+      - alert: LakefeedSinkFailing
+        expr: lakefeed_sink_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The sink {{ $labels.sink }} fails with {{ $labels.table }}; system.sinks says why"
       - alert: LakefeedSourceLagging
         expr: lakefeed_source_lag_seconds > 300
         for: 10m

@@ -89,3 +89,41 @@ def test_it_asks_for_the_token_and_markup_stays_text(project, page):
         assert page.locator("main img").count() == 0
     page.get_by_role("link", name="Runs").click()
     expect(page.locator(".intervals .good").first).to_be_visible()
+
+
+def test_a_read_token_sees_its_own_tables_and_no_others(project, page):
+    project.settings("""
+        sources: {salaries: {type: http, columns: {amount: int}}}
+        tokens: [{token: for-reading, read: "dws.*"}]
+    """)
+    project.model("dws.staff", "select count(*) as people from ods.salaries")
+    server = project.start()
+    server.post("salaries", [{"amount": 1}, {"amount": 2}])
+    wait_until_equal(lambda: server.rows("select * from dws.staff"), [(2,)])
+
+    page.goto(f"{server.url}/#token=for-reading")
+    expect(page.get_by_text("This token reads only dws.*")).to_be_visible()
+    expect(page.locator("nav a:visible")).to_have_text(["Pipeline", "SQL"])
+    expect(page.locator(".node")).to_have_count(1)
+    page.locator("a.node").press("Enter")
+    page.get_by_role("button", name="Snapshot").first.click()
+    expect(page.locator(".difference tr.added")).to_contain_text("2")
+    page.get_by_role("link", name="Open in the SQL editor").click()
+    page.get_by_role("button", name="Run").click()
+    expect(page.get_by_role("cell", name="2", exact=True)).to_be_visible()
+    expect(page.locator("main")).not_to_contain_text("salaries")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_a_sink_that_fails_is_red_in_the_graph(project, page):
+    # Nothing listens there.
+    wall = {"type": "clickhouse", "url": f"http://127.0.0.1:{free_port()}", "tables": ["ods.events"]}
+    project.settings(sources={"events": {"type": "http", "columns": {"id": "int"}}}, sinks={"wall": wall})
+    server = project.start()
+    server.post("events", [{"id": 1}])
+    page.goto(f"{server.url}/#token={server.token}")
+    expect(page.get_by_role("heading", name="wall is in trouble")).to_be_visible()
+    expect(page.locator(".node.bad")).to_have_attribute("aria-label", "wall: clickhouse · failing")
+    expect(page.locator(".edge")).to_have_count(2)
+    page.locator("a.node").press("Enter")
+    expect(page.locator(".tiles")).to_contain_text("sink wall")

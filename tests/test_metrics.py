@@ -17,6 +17,9 @@ def test_prometheus_scrapes_it_and_the_rules_see_a_hold(project, tmp_path):
         sources: {events: {type: http, columns: {name: varchar}}}
         tokens: [{token: for-scraping, read: system.metrics}]
     """)
+    # Nothing listens there, so the sink fails.
+    wall = {"type": "clickhouse", "url": f"http://127.0.0.1:{free_port()}", "tables": ["ods.events"]}
+    project.settings(sinks={"wall": wall})
     header = {"checks": [{"expect": "\"name\" <> 'bad'"}]}
     project.model("dws.names", f"/*---\n{json.dumps(header)}\n---*/ select name from ods.events")
     server = project.start()
@@ -49,6 +52,7 @@ def test_prometheus_scrapes_it_and_the_rules_see_a_hold(project, tmp_path):
             wait_for_port(port)
             [alert] = wait_for(lambda: ask('ALERTS{alertname="LakefeedTableHeld"}'), "the alert")
             assert alert["metric"]["table"] == "dws.names"
+            wait_for(lambda: ask('ALERTS{alertname="LakefeedSinkFailing",sink="wall"}'), "the sink's alert")
             # Only databases and Kafka have a lag and a retained log.
             unfilled = {"lakefeed_source_lag_seconds", "lakefeed_source_retained_bytes"}
             for panel in json.loads(DASHBOARD.read_text())["panels"]:

@@ -4,57 +4,19 @@ import subprocess
 import threading
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import psycopg
 import pytest
 import requests
 
-from harness import REPOSITORY, Project, conda_package, free_port, maven_jars, wait_until_equal
-
-SETTINGS = """
-    sources:
-      items: {type: http, key: [id], columns: {id: bigint, name: varchar, price: "decimal(12,2)", day: date}}
-      ticks: {type: http, columns: {n: bigint}}
-    tokens:
-      - {token: for-posting, ingest: [items]}
-      - {token: for-reading, read: ["dws.*"]}
-"""
-ITEMS = [
-    {"id": 1, "name": "it's", "price": 12.5, "day": "2026-03-01"},
-    {"id": 2, "name": "tea", "price": -0.05, "day": "2026-03-02"},
-]
-
-
-class Server:
-    def __init__(self, project, **settings):
-        self.port, self.http_port = free_port(), free_port()
-        listen = {"http": f"127.0.0.1:{self.http_port}", "postgres": f"127.0.0.1:{self.port}"}
-        project.settings(SETTINGS, listen=listen, **settings)
-        project.model("dws.total", "select count(*) as items, max(price) as dearest from ods.items")
-        self.process = project.start(wait=False)
-        self.token = self.process.token
-
-    def url(self, token=None):
-        return f"postgresql://lakefeed:{token or self.token}@127.0.0.1:{self.port}/lakefeed"
-
-    def connect(self, token=None, autocommit=True, **options):
-        return psycopg.connect(self.url(token), autocommit=autocommit, **options)
-
-    def psql(self, command, token=None):
-        psql = conda_package("postgresql=18") / "bin/psql"
-        done = subprocess.run([psql, "-XAt", "-c", command, self.url(token)], capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout.splitlines()
+from harness import REPOSITORY, maven_jars, wait_until_equal
+from postgres_port import Server, server_with_items
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Project(tmp_path_factory.mktemp("postgres-port") / "project") as project:
-        server = Server(project)
-        server.process.wait_until_ready()
-        server.process.post("items", ITEMS)
-        wait_until_equal(lambda: server.process.rows("select items from dws.total"), [(2,)])
-        yield server
+    yield from server_with_items(tmp_path_factory.mktemp("postgres-port"))
 
 
 VALUES = {
@@ -91,13 +53,158 @@ def test_every_type_arrives_exactly(server, binary):
 
 @pytest.mark.parametrize("placeholder", ["%t", "%b"])
 def test_parameters_keep_their_type_and_value(server, placeholder):
-    values = [value for value in VALUES.values() if not isinstance(value, bytes | list | dict)]
+    values = [value for value in VALUES.values() if not isinstance(value, list | dict)]
     with server.connect() as connection:
         for value in [*values, "'; drop table ods.items; -- $1"]:
             assert connection.execute(f"select {placeholder}", [value]).fetchone() == (value,)
         query = f"select id from ods.items where day >= {placeholder} order by id limit {placeholder}"
         for day, found in [(date(2026, 3, 1), 1), ("2026-03-02", 2)]:
             assert connection.execute(query, [day, 1], prepare=True).fetchall() == [(found,)]
+
+
+@pytest.mark.parametrize("placeholder", ["%t", "%b"])
+def test_a_parameter_can_be_an_array(server, placeholder):
+    arrays = [
+        [1, None, 2**40],
+        [b"\x00\\", b""],
+        [Decimal("1.25"), Decimal("-3")],
+        [date(2026, 3, 1)],
+        [datetime(2026, 3, 1, 8, tzinfo=UTC)],
+        [True, False],
+    ]
+    texts = ['a,"b\\', "", " NULL ", "NULL", None, "{}"]
+    with server.connect() as connection:
+        for array in arrays:
+            assert connection.execute(f"select {placeholder}", [array]).fetchone() == (array,)
+        assert connection.execute(f"select {placeholder}::text[]", [texts]).fetchone() == (texts,)
+        for column, wanted, found in [
+            ("id", [2, 7], [(2,)]),
+            ("id", [], []),
+            ("id", None, []),
+            ("name", ["it's", "x"], [(1,)]),
+            ("day", [date(2026, 3, 2)], [(2,)]),
+            ("price", [Decimal("12.5")], [(1,)]),
+        ]:
+            query = f"select id from ods.items where {column} = any({placeholder})"
+            assert connection.execute(query, [wanted]).fetchall() == found, (column, wanted)
+        assert connection.execute(f"select unnest({placeholder})", [["a"]]).fetchall() == [("a",)]
+        listed = f"select tablename from pg_tables where schemaname = any({placeholder})"
+        assert connection.execute(listed, [["dws"]]).fetchall() == [("total",)]
+        with pytest.raises(psycopg.errors.InvalidParameterValue, match="dimension"):
+            connection.execute(f"select {placeholder}", [[[1], [2]]])
+
+
+def test_values_that_a_driver_writes_into_the_query_keep_their_meaning(server):
+    values = (b"\x00'", [1, None], ["it's", "a b"], [b"\\"])
+    with server.connect(cursor_factory=psycopg.ClientCursor) as connection:
+        assert connection.execute("select %s, %s, %s::text[], %s", values).fetchone() == values
+
+
+def test_a_column_name_may_repeat_on_every_interface(server):
+    for query, names, row in [
+        ("select count(*), count(*) from ods.items", ["count(*)"] * 2, (2, 2)),
+        ("select id, id, cast(id as text) from ods.items order by id limit 1", ["id"] * 3, (1, 1, "1")),
+        ("select 1 as a, 2 as a union all select 3, 4 order by a limit 1", ["a", "a"], (1, 2)),
+        ("select *, items, 7 as items from (select items from dws.total)", ["items"] * 3, (2, 2, 7)),
+        ("select id, id, max(id) as m from ods.items group by 1, 2 order by m", ["id", "id", "m"], (1, 1, 1)),
+    ]:
+        with server.connect() as connection:
+            cursor = connection.execute(query)
+            assert ([column.name for column in cursor.description], cursor.fetchone()) == (names, row)
+        assert server.process.rows(query)[0] == row
+        assert server.project.rows(query)[0] == row
+        assert server.project.run("sql", query, "--format", "csv").stdout.startswith(",".join(names))
+    refused = server.project.run("sql", "create table dws.twice as select 1 as a, 2 as a", status=None)
+    assert refused.returncode != 0
+
+
+DATE_OF_INSTANT = "select cast(t as date), t from (select timestamptz '2026-03-01T20:00:00Z' as t)"
+
+
+def test_the_time_zone_is_the_projects_until_a_session_sets_another(project):
+    server = Server(project, timezone="Asia/Kolkata")
+    server.process.wait_until_ready()
+    assert server.psql(f"show timezone; {DATE_OF_INSTANT}") == [
+        "Asia/Kolkata",
+        "2026-03-02|2026-03-02 01:30:00+05:30",
+    ]
+    assert server.psql(f"set time zone 'america/new_york'; {DATE_OF_INSTANT}; reset all; show timezone") == [
+        "SET",
+        "2026-03-01|2026-03-01 15:00:00-05",
+        "RESET",
+        "Asia/Kolkata",
+    ]
+    server.process.post("ticks", [{"n": 1}])
+    [(stamp,)] = server.process.rows("select _ingested_at from ods.ticks")
+    for zone in ["Pacific/Kiritimati", "UTC", "Etc/GMT+12"]:
+        with server.connect(options=f"-c TimeZone={zone}") as connection:
+            local = datetime.fromisoformat(stamp).astimezone(ZoneInfo(zone))
+            query = "select _ingested_at, cast(_ingested_at as timestamp) from ods.ticks"
+            assert connection.execute(query).fetchone() == (local, local.replace(tzinfo=None))
+            clock = "select cast(now() as timestamp), current_date, cast(now() as date), now()"
+            wall_clock, *days, now = connection.execute(clock).fetchone()
+            assert (wall_clock, days) == (now.replace(tzinfo=None), [now.date()] * 2)
+            noon = connection.execute("select timestamptz '2026-03-01 12:00:00'").fetchone()
+            assert noon == (datetime(2026, 3, 1, 12, tzinfo=ZoneInfo(zone)),)
+
+
+def test_the_search_path_finds_tables_within_the_tokens_rights(server):
+    with server.connect() as connection:
+        with pytest.raises(psycopg.ProgrammingError, match=r"did you mean ods\.items"):
+            connection.execute("select * from items")
+        connection.execute('set search_path to "$user", DWS, ods')
+        query = "select 'größe', items.id,\n total.items from items, total where items.id = %s"
+        assert connection.execute(query, ["2"]).fetchall() == [("größe", 2, 2)]
+        assert connection.execute("with items as (select 7) select * from items").fetchall() == [(7,)]
+    with server.connect("for-reading", options="-csearch_path=ods,dws") as connection:
+        assert connection.execute("select current_schema()").fetchone() == ("ods",)
+        assert connection.execute("select items from total").fetchall() == [(2,)]
+        with pytest.raises(psycopg.ProgrammingError):
+            connection.execute("select * from items")
+
+
+def test_a_statement_timeout_ends_a_query(server):
+    with server.connect() as connection:
+        connection.execute("set statement_timeout = '200ms'")
+        with pytest.raises(psycopg.errors.QueryCanceled, match="statement_timeout"):
+            connection.execute("select sum(value % 7) from range(1000000000000)")
+
+
+def test_settings_follow_their_transaction(server):
+    steps = [
+        ("begin; set application_name = 'a'; set local application_name = 'b'", "b"),
+        ("savepoint s; set application_name = 'c'", "c"),
+        ("rollback to savepoint s", "b"),
+        ("commit", "a"),
+        ("begin; set application_name = 'd'; rollback", "a"),
+        ("discard all", "first"),
+    ]
+    with server.connect(application_name="first") as connection:
+        for statements, name in steps:
+            connection.execute(statements)
+            assert connection.execute("select current_setting('application_name')").fetchone() == (name,)
+            assert connection.info.parameter_status("application_name") == name
+
+
+def test_a_setting_that_cannot_take_effect_is_refused(server):
+    with server.connect() as connection:
+        for statement in [
+            "set time zone 'Mars/Olympus'",
+            "set statement_timeout = 'soon'",
+            "set statement_timeout = -1",
+            "set datestyle = 'German'",
+            "set client_encoding = 'LATIN1'",
+            "set standard_conforming_strings = off",
+            "set extra_float_digits = -3",
+            "set role postgres",
+            "set session authorization postgres",
+            "set no_such_setting = 1",
+            "select set_config('search_path', 'ods', false)",
+        ]:
+            with pytest.raises(psycopg.DatabaseError):
+                connection.execute(statement)
+    with pytest.raises(psycopg.OperationalError, match="TimeZone cannot be"):
+        server.connect(options="-c timezone=nowhere")
 
 
 def test_a_transaction_sees_one_snapshot(server):
@@ -133,6 +240,7 @@ def test_a_session_outlives_errors_and_a_cancel(server):
             ended.set()
             canceller.join()
         assert connection.execute("select count(*) from ods.items").fetchone() == (2,)
+        assert connection.execute("select pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
 
 
 def test_the_token_decides_what_a_session_sees(server):
@@ -154,6 +262,7 @@ def test_psql_lists_and_describes(server):
     assert server.psql(r"\dt+ dws.*")[0].startswith("dws|total|")
     assert server.psql(r"\l")[0].startswith("lakefeed|lakefeed|UTF8|")
     assert server.psql(r"select E'a\';b' -- ;") == ["a';b"]
+    assert server.psql(r"\du") == ["lakefeed|"]
     assert "dws|lakefeed" in server.psql(r"\dn")
     assert server.psql("select name from ods.items order by id; show server_version") == [
         "it's",

@@ -219,8 +219,7 @@ impl Ingest {
     fn try_prepare(&mut self, head: &Snapshot, now: DateTime<Utc>) -> Result<Prepared> {
         let (lake, source) = (self.lake.clone(), self.name.clone());
         let memo: SourceMemo = load(head, SOURCES, &source)?;
-        let is_database =
-            matches!(self.setup.settings, SourceSettings::Mysql(_) | SourceSettings::Postgres(_));
+        let is_database = self.setup.settings.decoding().is_none();
         let mut tick = Tick {
             lake: &lake,
             head,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use chrono::{DateTime, Utc};
+use lakefeed_project::TopicShare;
 use rdkafka::consumer::{CommitMode, Consumer as _};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::{Offset, TopicPartitionList};
@@ -23,12 +24,21 @@ pub(crate) struct Topic {
     pub name: String,
     pub id: String,
     pub partitions: i32,
+    pub share: TopicShare,
+}
+
+impl Topic {
+    /// The partitions that this source reads.
+    pub fn own(&self) -> impl Iterator<Item = i32> {
+        (0..self.partitions).filter(|partition| self.share.has(*partition))
+    }
 }
 
 /// Dropping it blocks for a moment, so it belongs on a thread of its own.
 pub(crate) struct Cluster {
     consumer: Consumer,
     topic: String,
+    share: TopicShare,
 }
 
 fn partition_list(
@@ -62,8 +72,8 @@ pub(crate) fn refresh_partitions(consumer: &Consumer, topic: &str) -> Result<()>
 }
 
 impl Cluster {
-    pub fn new(connector: &Connector, topic: &str) -> Result<Self> {
-        Ok(Self { consumer: connector.consumer()?, topic: topic.into() })
+    pub fn new(connector: &Connector, topic: &str, share: TopicShare) -> Result<Self> {
+        Ok(Self { consumer: connector.consumer()?, topic: topic.into(), share })
     }
 
     pub fn topic(&self) -> Result<Topic> {
@@ -82,7 +92,13 @@ impl Cluster {
             }
         };
         let cluster_id = self.consumer.client().fetch_cluster_id(TIMEOUT).unwrap_or_default();
-        Ok(Topic { cluster_id, name, id: described.id, partitions: described.partitions })
+        Ok(Topic {
+            cluster_id,
+            name,
+            id: described.id,
+            partitions: described.partitions,
+            share: self.share,
+        })
     }
 
     /// Lets the library's reports reach their callbacks.
@@ -125,14 +141,17 @@ impl Cluster {
 
     fn every_offset(&self, topic: &Topic, which: Offset) -> Result<Offsets> {
         let offsets = self.look_up(topic, which)?;
-        if offsets.len() != topic.partitions as usize {
+        if offsets.len() != topic.own().count() {
             bail!("some partitions of {} gave no offset", topic.name);
         }
         Ok(offsets)
     }
 
     fn look_up(&self, topic: &Topic, time: Offset) -> Result<Offsets> {
-        let asked = partition_list(&topic.name, (0..topic.partitions).map(|each| (each, time)))?;
+        let asked = partition_list(&topic.name, topic.own().map(|each| (each, time)))?;
+        if asked.count() == 0 {
+            return Ok(Offsets::new());
+        }
         let found = self.consumer.offsets_for_times(asked, TIMEOUT).and_then(|found| {
             found.elements().iter().try_for_each(|entry| entry.error())?;
             Ok(offsets_in(&found))
@@ -142,6 +161,9 @@ impl Cluster {
 
     /// Tells the consumer group how far the lake has come. Nothing reads it back.
     pub fn mirror(&self, offsets: &Offsets, mode: CommitMode) -> Result<()> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
         Ok(self.consumer.commit(&offset_list(&self.topic, offsets)?, mode)?)
     }
 

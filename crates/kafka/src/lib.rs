@@ -12,6 +12,7 @@ mod fetch;
 mod position;
 mod reader;
 mod session;
+mod share;
 mod source;
 
 pub use client::{Observer, client_config, without_value};

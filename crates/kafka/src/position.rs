@@ -1,9 +1,11 @@
 //! The stored position, and whether the topic still continues from it.
 
+use lakefeed_project::TopicShare;
 use lakefeed_sources::SourceError;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Offsets, Topic};
+use crate::share::Handed;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Position {
@@ -11,6 +13,10 @@ pub(crate) struct Position {
     pub topic: String,
     pub topic_id: String,
     pub offsets: Offsets,
+    #[serde(default)]
+    pub share: TopicShare,
+    #[serde(default, skip_serializing_if = "Handed::is_empty")]
+    pub handed: Handed,
 }
 
 /// What the brokers hold of each partition.
@@ -21,8 +27,8 @@ pub(crate) struct Extent {
 
 impl Position {
     pub fn new(topic: &Topic, offsets: Offsets) -> Self {
-        let Topic { cluster_id, name, id, .. } = topic.clone();
-        Self { cluster_id, topic: name, topic_id: id, offsets }
+        let Topic { cluster_id, name, id, share, .. } = topic.clone();
+        Self { cluster_id, topic: name, topic_id: id, offsets, share, handed: Handed::default() }
     }
 
     pub fn is_in(&self, topic: &Topic) -> bool {
@@ -98,7 +104,8 @@ mod tests {
     use super::*;
 
     fn topic(id: &str) -> Topic {
-        Topic { cluster_id: "c".into(), name: "t".into(), id: id.into(), partitions: 2 }
+        let share = TopicShare::default();
+        Topic { cluster_id: "c".into(), name: "t".into(), id: id.into(), partitions: 2, share }
     }
 
     fn resume(stored: &[i64], id: &str, accepted: &[&str]) -> Result<Vec<i64>, String> {

@@ -15,6 +15,7 @@ use crate::cluster::{Cluster, Offsets, Topic};
 use crate::decode::MessageDecoder;
 use crate::position::{Extent, Position};
 use crate::reader::{Batch, Reader};
+use crate::share::Handed;
 use crate::source::Definition;
 
 const POSITION_STATE: &str = "position";
@@ -58,6 +59,38 @@ pub(crate) fn extent(cluster: &Cluster, topic: &Topic) -> Result<Extent> {
     Ok(Extent { beginnings: cluster.beginnings(topic)?, ends: cluster.ends(topic)? })
 }
 
+/// Where this run goes on from.
+fn first_position(
+    source: &Definition,
+    cluster: &Cluster,
+    start: &Start,
+    topic: &Topic,
+    extent: &Extent,
+) -> Result<Position, SourceError> {
+    let (stored, handovers) = (stored_position(start)?, &source.settings.handovers);
+    let fresh = |offsets| Position::new(topic, offsets).take_over(topic, handovers);
+    let resyncs_all = start.schemas.keys().all(|table| start.resync.contains(table));
+    let position = match (stored, source.settings.start) {
+        (stored, _) if !start.resync.is_empty() && resyncs_all => {
+            let stored = stored.filter(|stored| stored.is_in(topic));
+            let kept = stored.and_then(|stored| stored.take_share(topic, handovers).ok());
+            let kept = kept.unwrap_or_else(|| Position::new(topic, Offsets::new()));
+            return Ok(Position { offsets: extent.ends.clone(), ..kept });
+        }
+        (Some(stored), _) => stored.take_share(topic, handovers)?,
+        (None, KafkaStart::Earliest) => fresh(extent.beginnings.clone()),
+        (None, KafkaStart::Latest) => fresh(extent.ends.clone()),
+        (None, KafkaStart::At(time)) => {
+            // Past an open transaction, a message that is yet to commit would be missed.
+            let found = cluster.offsets_at(topic, time)?;
+            let first =
+                |(each, end): (&i32, &i64)| (*each, *found.get(each).unwrap_or(end).min(end));
+            fresh(extent.ends.iter().map(first).collect())
+        }
+    };
+    position.resume(topic, extent, &source.settings.accept_gaps)
+}
+
 impl<'a> Session<'a> {
     pub fn run(
         source: &'a Definition,
@@ -68,22 +101,7 @@ impl<'a> Session<'a> {
         let decoder = MessageDecoder::new(&source.options, &start.state)?;
         let topic = cluster.topic()?;
         let extent = extent(cluster, &topic)?;
-        let resyncs_all = start.schemas.keys().all(|table| start.resync.contains(table));
-        let position = match (stored_position(start)?, source.settings.start) {
-            _ if !start.resync.is_empty() && resyncs_all => {
-                Position::new(&topic, extent.ends.clone())
-            }
-            (Some(stored), _) => stored.resume(&topic, &extent, &source.settings.accept_gaps)?,
-            (None, KafkaStart::Earliest) => Position::new(&topic, extent.beginnings.clone()),
-            (None, KafkaStart::Latest) => Position::new(&topic, extent.ends.clone()),
-            (None, KafkaStart::At(time)) => {
-                // Past an open transaction, a message that is yet to commit would be missed.
-                let found = cluster.offsets_at(&topic, time)?;
-                let first =
-                    |(each, end): (&i32, &i64)| (*each, *found.get(each).unwrap_or(end).min(end));
-                Position::new(&topic, extent.ends.iter().map(first).collect())
-            }
-        };
+        let position = first_position(source, cluster, start, &topic, &extent)?;
         let named = source.options.tables.iter().filter(|table| !table.contains('*'));
         let tables = named.chain(start.schemas.keys()).cloned().collect();
         let mut session = Self {
@@ -99,7 +117,7 @@ impl<'a> Session<'a> {
 
         let opening = match start.resync.is_empty() {
             true => start.declare(&source.options),
-            false => session.resync(extent.beginnings)?,
+            false => session.resync(&topic)?,
         };
         let checkpoint = Some(session.decoder.checkpoint());
         session.deliver(Delivery { changes: opening, checkpoint, ..Delivery::default() })?;
@@ -107,7 +125,7 @@ impl<'a> Session<'a> {
     }
 
     /// Reads the tables again as far as the position, and gives the changes that end that.
-    fn resync(&mut self, beginnings: Offsets) -> Result<Vec<Change>> {
+    fn resync(&mut self, topic: &Topic) -> Result<Vec<Change>> {
         let for_each = |action: fn() -> Action| {
             let change = |table: &String| Change { table: table.clone(), action: action() };
             self.start.resync.iter().map(change).collect::<Vec<_>>()
@@ -115,8 +133,15 @@ impl<'a> Session<'a> {
         let (changes, ending) =
             (for_each(|| Action::BeginReplace(Scope::Table)), for_each(|| Action::EndReplace));
         self.send(Event::Delivery(Delivery { changes, ..Delivery::default() }, None))?;
-        let limits = std::mem::replace(&mut self.position.offsets, beginnings);
-        self.read(limits.clone(), Pass::Resync)?;
+        // Partitions that were given away are no longer in the share.
+        let whole = Topic { share: Default::default(), ..topic.clone() };
+        let (oldest, limits) = (self.cluster.beginnings(&whole)?, self.position.offsets.clone());
+        let Handed { taken, given } = self.position.handed.clone();
+        for (firsts, ends) in given.into_iter().chain([(taken, limits.clone())]) {
+            let first = |each: &i32| (*each, *firsts.get(each).max(oldest.get(each)).unwrap_or(&0));
+            self.position.offsets = ends.keys().map(first).collect();
+            self.read(ends, Pass::Resync)?;
+        }
         self.position.offsets = limits;
         Ok(ending)
     }
@@ -155,10 +180,10 @@ impl<'a> Session<'a> {
                 behind.retain(|each| offsets[each] < ends[each]);
                 reader.give_back(batch);
             }
-            let known = self.position.offsets.len() as i32;
-            if pass == Pass::Follow && known < topic.partitions {
+            let unknown = topic.own().filter(|each| !self.position.offsets.contains_key(each));
+            let added: Offsets = unknown.map(|each| (each, 0)).collect();
+            if pass == Pass::Follow && !added.is_empty() {
                 self.cluster.refresh_partitions()?;
-                let added: Offsets = (known..topic.partitions).map(|each| (each, 0)).collect();
                 reader.assign(&added)?;
                 self.position.offsets.extend(added);
             }

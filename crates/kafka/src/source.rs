@@ -8,17 +8,18 @@ use async_trait::async_trait;
 use lakefeed_formats::{DecodeOptions, Registry};
 use lakefeed_project::{Format, KafkaSource as Settings, Project, SourceSettings};
 use lakefeed_sources::{
-    Committed, DeadLetter, Delivery, Feed, Problem, Source, SourceError, Start,
+    Committed, DeadLetter, Delivery, Feed, Problem, Source, SourceError, Start, on_thread,
 };
 use parking_lot::Mutex;
 use rdkafka::consumer::CommitMode;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
 use crate::client::Connector;
 use crate::cluster::{Cluster, Offsets};
 use crate::decode::MessageDecoder;
 use crate::session::{Event, Session, extent, stored_position};
 
+const THREAD: &str = "kafka";
 /// The least time between two commits to the consumer group.
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 /// How long `run --once` waits for the consumer group to take its last offsets.
@@ -57,7 +58,7 @@ impl KafkaSource {
 
 impl Definition {
     fn cluster(&self) -> Result<Cluster> {
-        Cluster::new(&self.connector, &self.settings.topic)
+        Cluster::new(&self.connector, &self.settings.topic, self.settings.share)
     }
 
     fn check_topic(&self, start: &Start) -> Result<(), SourceError> {
@@ -65,7 +66,10 @@ impl Definition {
         let topic = cluster.topic()?;
         let extent = extent(&cluster, &topic)?;
         match stored_position(start)? {
-            Some(stored) => stored.resume(&topic, &extent, &self.settings.accept_gaps).map(drop),
+            Some(stored) => {
+                let stored = stored.take_share(&topic, &self.settings.handovers)?;
+                stored.resume(&topic, &extent, &self.settings.accept_gaps).map(drop)
+            }
             None => Ok(()),
         }
     }
@@ -76,26 +80,13 @@ impl Definition {
     }
 }
 
-/// Not the runtime's pool, whose shutdown would wait for a call to a broker that is gone.
-fn on_thread<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    let (reply, result) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("kafka".into());
-    let spawned = thread.spawn(move || drop(reply.send(work())));
-    async move {
-        spawned?;
-        result.await.context("the Kafka source's thread has failed")
-    }
-}
-
 /// A cluster that closes on a thread of its own, wherever its last user lets go.
 struct SharedCluster(Option<Cluster>);
 
 impl Drop for SharedCluster {
     fn drop(&mut self) {
         let cluster = self.0.take();
-        drop(on_thread(move || drop(cluster)));
+        drop(on_thread(THREAD, move || drop(cluster)));
     }
 }
 
@@ -111,22 +102,17 @@ impl std::ops::Deref for SharedCluster {
 impl Source for KafkaSource {
     async fn check(&self, start: &Start) -> Vec<Problem> {
         let (source, start) = (self.0.clone(), start.clone());
-        let results = on_thread(move || vec![source.check_topic(&start), source.check_registry()]);
+        let results =
+            on_thread(THREAD, move || vec![source.check_topic(&start), source.check_registry()]);
         let results = results.await.unwrap_or_else(|error| vec![Err(error.into())]);
-        let problem = |error| match error {
-            SourceError::NeedsPerson { message, hint } => {
-                Problem { message, hint: Some(hint), warning: false }
-            }
-            retry => Problem { message: retry.to_string(), hint: None, warning: false },
-        };
-        results.into_iter().filter_map(Result::err).map(problem).collect()
+        results.into_iter().filter_map(Result::err).map(Problem::from).collect()
     }
 
     async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError> {
         let cluster = Arc::new(SharedCluster(Some(self.0.cluster()?)));
         let (sender, events) = mpsc::channel(1);
         let (source, shared) = (self.0.clone(), cluster.clone());
-        let session = on_thread(move || Session::run(&source, &shared, &start, sender));
+        let session = on_thread(THREAD, move || Session::run(&source, &shared, &start, sender));
 
         let (in_flight, commits) = mpsc::unbounded_channel();
         let (durable, mirrored) = watch::channel(Offsets::new());
@@ -140,7 +126,7 @@ impl Source for KafkaSource {
         session.await??;
 
         let offsets = durable.borrow().clone();
-        let last = on_thread(move || cluster.mirror(&offsets, CommitMode::Sync));
+        let last = on_thread(THREAD, move || cluster.mirror(&offsets, CommitMode::Sync));
         if !matches!(tokio::time::timeout(LAST_MIRROR_TIMEOUT, last).await, Ok(Ok(Ok(())))) {
             tracing::warn!("the last offsets were not mirrored to the group {}", self.0.group);
         }
@@ -157,7 +143,7 @@ impl Source for KafkaSource {
             };
             kept.insert(decoder).replay(&letters)
         };
-        on_thread(replay).await?
+        on_thread(THREAD, replay).await?
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use lakefeed_databases::{mysql, postgres};
 use lakefeed_engine::Invalid;
+use lakefeed_follow::LakeSource;
 use lakefeed_kafka::KafkaSource;
 use lakefeed_project::{Project, SETTINGS_FILE, SourceSettings};
 use lakefeed_sources::{FilesSource, HttpSource, Source};
@@ -46,6 +47,7 @@ impl Sources {
             }
             SourceSettings::Mysql(database) => Arc::new(mysql(name, database, spool)),
             SourceSettings::Postgres(database) => Arc::new(postgres(name, database, spool)),
+            SourceSettings::Lakefeed(lake) => Arc::new(LakeSource::new(lake, project)),
             SourceSettings::Kafka(_) => Arc::new(KafkaSource::new(name, project)?),
         })
     }

@@ -18,6 +18,12 @@ pub struct KafkaSource {
     #[serde(flatten)]
     pub connection: KafkaConnection,
     pub topic: String,
+    /// The partitions to read: `2/3` is the second of every three.
+    #[serde(default)]
+    pub share: TopicShare,
+    /// Where partitions change hands after a change of `share`, spelled as the error gives them.
+    #[serde(default)]
+    pub handovers: Vec<String>,
     /// Where the first run begins: `earliest`, `latest` or a time such as 2026-01-31T00:00:00Z.
     #[serde(default)]
     pub start: KafkaStart,
@@ -57,6 +63,50 @@ impl KafkaSource {
     /// The options of a table, by full name.
     pub fn table_options(&self, _table: &str) -> TableOptions {
         self.table.clone()
+    }
+}
+
+/// One of `of` shares of a topic's partitions, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TopicShare {
+    number: i32,
+    of: i32,
+}
+written_as_text!(TopicShare, "topic-share");
+
+impl TopicShare {
+    /// The share, among as many, that has the partition.
+    pub fn holder(self, partition: i32) -> Self {
+        Self { number: partition % self.of + 1, ..self }
+    }
+
+    pub fn has(self, partition: i32) -> bool {
+        self.holder(partition) == self
+    }
+}
+
+impl Default for TopicShare {
+    fn default() -> Self {
+        Self { number: 1, of: 1 }
+    }
+}
+
+impl FromStr for TopicShare {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = |(number, of): (&str, &str)| {
+            Some(Self { number: number.trim().parse().ok()?, of: of.trim().parse().ok()? })
+        };
+        let share = text.split_once('/').and_then(parse);
+        let share = share.filter(|share| (1..=share.of).contains(&share.number));
+        share.ok_or_else(|| format!("`{text}` is not a share such as 1/2 or 2/2"))
+    }
+}
+
+impl fmt::Display for TopicShare {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.number, self.of)
     }
 }
 

@@ -186,6 +186,7 @@ fn check_format(format: Option<&str>, value: &Value) -> Result<(), String> {
         (Some("cron"), Value::String(text)) => parses::<Schedule>(text),
         (Some("sql-type"), Value::String(text)) => parses::<ColumnType>(text),
         (Some("partition"), Value::String(text)) => parses::<PartitionField>(text),
+        (Some("topic-share"), Value::String(text)) => parses::<crate::TopicShare>(text),
         (Some("time-zone"), Value::String(text)) => chrono_tz::Tz::from_str(text)
             .map(drop)
             .map_err(|_| format!("`{text}` is not a time zone such as UTC or Asia/Shanghai")),

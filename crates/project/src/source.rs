@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 use crate::scalars::{OneOrMany, one_or_many};
 use crate::{
-    DatabaseSource, KafkaSource, Secret, Size, TableOptions, matches_pattern, normalize_name,
+    DatabaseSource, KafkaSource, LakeSource, Secret, Size, TableOptions, matches_pattern,
+    normalize_name,
 };
 
 /// One entry under `sources:`.
@@ -16,6 +17,7 @@ pub enum SourceSettings {
     Files(Box<FilesSource>),
     Http(Box<HttpSource>),
     Kafka(Box<KafkaSource>),
+    Lakefeed(Box<LakeSource>),
     Mysql(Box<DatabaseSource>),
     Postgres(Box<DatabaseSource>),
 }
@@ -27,6 +29,7 @@ impl SourceSettings {
             Self::Files(_) => "files",
             Self::Http(_) => "http",
             Self::Kafka(_) => "kafka",
+            Self::Lakefeed(_) => "lakefeed",
             Self::Mysql(_) => "mysql",
             Self::Postgres(_) => "postgres",
         }
@@ -38,6 +41,7 @@ impl SourceSettings {
             Self::Files(files) => &files.schema,
             Self::Http(http) => &http.schema,
             Self::Kafka(kafka) => &kafka.schema,
+            Self::Lakefeed(lake) => &lake.schema,
             Self::Mysql(database) | Self::Postgres(database) => &database.schema,
         }
     }
@@ -55,17 +59,18 @@ impl SourceSettings {
         match self {
             Self::Files(_) | Self::Http(_) => vec![self.table_name(name)],
             Self::Kafka(kafka) => kafka.table_patterns(name),
+            Self::Lakefeed(lake) => lake.followed().iter().map(|t| lake.copy_name(t)).collect(),
             Self::Mysql(database) | Self::Postgres(database) => database.table_patterns(),
         }
     }
 
-    /// How it reads bytes, unless it is a database.
+    /// How it reads bytes, unless it is a database or a lake.
     pub fn decoding(&self) -> Option<&Decoding> {
         match self {
             Self::Files(files) => Some(&files.decoding),
             Self::Http(http) => Some(&http.decoding),
             Self::Kafka(kafka) => Some(&kafka.decoding),
-            Self::Mysql(_) | Self::Postgres(_) => None,
+            Self::Lakefeed(_) | Self::Mysql(_) | Self::Postgres(_) => None,
         }
     }
 
@@ -83,6 +88,7 @@ impl SourceSettings {
             Self::Files(files) => files.table.clone(),
             Self::Http(http) => http.table.clone(),
             Self::Kafka(kafka) => kafka.table_options(table),
+            Self::Lakefeed(lake) => lake.table_options(table),
             Self::Mysql(database) | Self::Postgres(database) => database.table_options(table),
         }
     }

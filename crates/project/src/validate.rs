@@ -42,6 +42,10 @@ pub(crate) fn check_settings(settings: &Settings) -> Result<(), Mistake> {
                 return Err(at("keep", "needs a `key` to tell which records are the same".into()));
             }
         }
+        if let SourceSettings::Lakefeed(lake) = source {
+            let neighbours = settings.sources.values().filter(|it| it.schema() == lake.schema);
+            lake.check(neighbours.count() > 1).map_err(|(key, message)| at(key, message))?;
+        }
         for table in source.tables(name) {
             check_table(&source.table_options(&table))
                 .map_err(|message| at("dedupe_window", message))?;

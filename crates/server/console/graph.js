@@ -35,13 +35,13 @@ function edge(from, to) {
   return svg("path", { class: `edge ${from.tone}`, d: path });
 }
 
-function box({ x, y, label, detail, tone, href, mark, isSource }) {
+function box({ x, y, label, detail, tone, href, mark, isOutside }) {
   const shown = label.length > LONGEST_LABEL ? `${label.slice(0, LONGEST_LABEL - 1)}…` : label;
   return svg(
     href ? "a" : "g",
     { class: `node ${tone}`, href, transform: `translate(${x} ${y})`, "aria-label": `${label}: ${detail}` },
     svg("title", {}, label),
-    svg("rect", { width: WIDTH, height: HEIGHT, rx: isSource ? HEIGHT / 2 : 9 }),
+    svg("rect", { width: WIDTH, height: HEIGHT, rx: isOutside ? HEIGHT / 2 : 9 }),
     svg("circle", { cx: 19, cy: 21, r: 4.5 }),
     svg("text", { x: 30, y: 25, class: "name" }, shown),
     svg("text", { x: 30, y: 43 }, detail),

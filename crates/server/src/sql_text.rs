@@ -22,12 +22,13 @@ pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = (Piece, &str)> {
         let first = text.chars().next()?;
         let in_word = |c: char| c.is_alphanumeric() || c == '_' || c == '$';
         let (piece, length) = match ENCLOSURES.iter().find(|(open, ..)| text.starts_with(open)) {
+            Some(("'", ..)) => string(text, "'"),
             Some((open, close, piece)) => match text[open.len()..].find(close) {
                 Some(inside) => (*piece, open.len() + inside + close.len()),
                 None if *close == "\n" => (Piece::Comment, text.len()),
                 None => (Piece::Unclosed, text.len()),
             },
-            None if text.starts_with("E'") || text.starts_with("e'") => escaped_string(text),
+            None if text.starts_with("E'") || text.starts_with("e'") => string(text, "E'"),
             None if in_word(first) => {
                 (Piece::Code, text.find(|c| !in_word(c)).unwrap_or(text.len()))
             }
@@ -39,12 +40,13 @@ pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = (Piece, &str)> {
     })
 }
 
-/// In `E'...'` a backslash escapes the next character, and a quote may also be doubled.
-fn escaped_string(text: &str) -> (Piece, usize) {
-    let mut position = "E'".len();
+/// A quote within it is doubled, and in `E'...'` a backslash escapes the next character.
+fn string(text: &str, opening: &str) -> (Piece, usize) {
+    let mut position = opening.len();
     loop {
         match text.as_bytes().get(position..) {
-            Some([b'\\', ..] | [b'\'', b'\'', ..]) => position += 2,
+            Some([b'\\', ..]) if opening != "'" => position += 2,
+            Some([b'\'', b'\'', ..]) => position += 2,
             Some([b'\'', ..]) => return (Piece::Quoted, position + 1),
             Some([_, ..]) => position += 1,
             _ => return (Piece::Unclosed, text.len()),

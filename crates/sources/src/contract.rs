@@ -97,3 +97,14 @@ pub enum SourceError {
     #[error("{message}\nhint: {hint}")]
     NeedsPerson { message: String, hint: String },
 }
+
+impl From<SourceError> for Problem {
+    fn from(error: SourceError) -> Self {
+        match error {
+            SourceError::NeedsPerson { message, hint } => {
+                Self { message, hint: Some(hint), warning: false }
+            }
+            retry => Self { message: retry.to_string(), hint: None, warning: false },
+        }
+    }
+}

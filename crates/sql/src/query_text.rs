@@ -6,7 +6,9 @@ use std::ops::ControlFlow;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr, visit_expressions};
+use datafusion::sql::sqlparser::ast::{
+    self, Expr, Ident, SelectItem, SetExpr, Visit, visit_expressions,
+};
 
 use crate::SqlError;
 use crate::catalog::Provider;
@@ -36,16 +38,20 @@ impl Provider {
         };
         let mut statement = parse::statement(sql)?;
         let Some(query) = query_in(&mut statement) else { return Err(failure) };
-        let mut used = HashSet::new();
-        let _ = visit_expressions(&*query, |expr| {
-            if let Expr::Identifier(name) = expr {
-                used.insert(normalize(name));
-            }
-            ControlFlow::<()>::Continue(())
-        });
-        number_columns(&mut query.body, &used);
+        number_columns(&mut query.body, &names_in(&query.order_by));
         self.plan(statement).await
     }
+}
+
+fn names_in(clause: &impl Visit) -> HashSet<String> {
+    let mut names = HashSet::new();
+    let _ = visit_expressions(clause, |expr| {
+        if let Expr::Identifier(name) = expr {
+            names.insert(normalize(name));
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    names
 }
 
 fn query_in(statement: &mut Statement) -> Option<&mut ast::Query> {
@@ -60,14 +66,14 @@ fn query_in(statement: &mut Statement) -> Option<&mut ast::Query> {
 }
 
 /// The first column of each name keeps it, since `ORDER BY` and others may use it. Beside a `*`,
-/// which may hold any name, only an alias that is used keeps it.
-fn number_columns(body: &mut SetExpr, used: &HashSet<String>) {
+/// which may hold any name, only an alias that the rows are `ordered_by` keeps it.
+fn number_columns(body: &mut SetExpr, ordered_by: &HashSet<String>) {
     let select = match body {
         SetExpr::Select(select) => select,
-        SetExpr::Query(query) => return number_columns(&mut query.body, used),
+        SetExpr::Query(query) => return number_columns(&mut query.body, ordered_by),
         SetExpr::SetOperation { left, right, .. } => {
-            number_columns(left, used);
-            return number_columns(right, used);
+            number_columns(left, ordered_by);
+            return number_columns(right, ordered_by);
         }
         _ => return,
     };
@@ -77,7 +83,7 @@ fn number_columns(body: &mut SetExpr, used: &HashSet<String>) {
     for (number, item) in select.projection.iter_mut().enumerate() {
         let (expr, name, may_keep) = match &*item {
             SelectItem::ExprWithAlias { expr, alias } => {
-                (expr, normalize(alias), !has_wildcard || used.contains(&normalize(alias)))
+                (expr, normalize(alias), !has_wildcard || ordered_by.contains(&normalize(alias)))
             }
             SelectItem::UnnamedExpr(expr) => match column_name(expr) {
                 Some(name) => (expr, name, !has_wildcard),

@@ -1,4 +1,4 @@
-// What is wrong first, then the graph, the sources and where the time goes.
+// What is wrong first, then the graph, the sources and sinks, and where the time goes.
 
 import { ingest, loadTables, mayRead, metrics, system } from "../api.js";
 import { ago, badge, bytes, card, cause, compact, count, counted, duration, grid, html, note, route, tableLink, tiles, tone, update } from "../dom.js";
@@ -12,9 +12,10 @@ export function overviewPage(container, project) {
   const buttons = project.buttons.map(({ label, source, records }) => [label, () => ingest(source, records)]);
   const hasFigures = mayRead(project, "system.metrics");
   return async () => {
-    const [tables, sources, warnings, health, lineage, figures] = await Promise.all([
+    const [tables, sources, copies, warnings, health, lineage, figures] = await Promise.all([
       loadTables(),
       system(project, "sources"),
+      system(project, "sinks"),
       system(project, "checks", "where not passed and on_fail <> 'block'"),
       system(project, "health"),
       system(project, "lineage"),
@@ -26,19 +27,20 @@ export function overviewPage(container, project) {
     const slowest = figures("model_refresh_seconds").sort((a, b) => b.value - a.value)[0]?.label;
     update(
       container,
-      verdict(tables, sources, lineage, buttons),
+      verdict(tables, sources, copies, lineage, buttons),
       warningsCallout(warnings, health),
       hasFigures && tiles({
         Snapshot: count(total(figures("snapshot"))),
         "Records a second": samples.length > 1 ? compact(total(rates(samples, "records_total"))) : "…",
-        "Greatest lag": duration(Math.max(0, ...sources.map((source) => Number(source.lag_seconds)))),
+        "Greatest lag": duration(Math.max(0, ...[...sources, ...copies].map(({ lag_seconds }) => Number(lag_seconds)))),
         "Rejected since start": count(total(figures("dead_letters_total"))),
         "Waiting for a flush": bytes(total(figures("tail_bytes"))),
       }),
-      card("Pipeline", graph(nodes(tables, sources, lineage, slowest))),
+      card("Pipeline", graph([...nodes(tables, sources, lineage, slowest), ...sinkNodes(copies)])),
       html("div", { class: "halves" }, sources.length > 0 && sourcesCard(sources), hasFigures && stagesCard(stages)),
+      copies.length > 0 && sinksCard(copies),
       health.length > 0 && healthCard(health),
-      !mayRead(project, "system.*") && note(`This token reads only ${project.readable.join(", ")}. With system.* too, it would show sources, checks, lineage and health.`),
+      !mayRead(project, "system.*") && note(`This token reads only ${project.readable.join(", ")}. With system.* too, it would show sources, sinks, checks, lineage and health.`),
     );
   };
 }
@@ -59,9 +61,12 @@ function isCause(table, tables, lineage) {
   return tone(table.state) === "bad" && !tables.some(({ name, state }) => inputs.includes(name) && tone(state) === "bad");
 }
 
-function verdict(tables, sources, lineage, buttons) {
+function verdict(tables, sources, copies, lineage, buttons) {
   const causes = tables.filter((table) => isCause(table, tables, lineage));
-  const broken = sources.filter(({ state }) => tone(state) !== "good");
+  const broken = [
+    ...sources.filter(({ state }) => tone(state) !== "good"),
+    ...sinksOf(copies).filter(({ state }) => tone(state) === "bad"),
+  ];
   const late = tables.filter(({ state }) => state !== "current");
   const problems = [
     ...broken.map(({ name, state, detail }) => [html("strong", {}, name), ` is ${state}: `, detail]),
@@ -70,7 +75,7 @@ function verdict(tables, sources, lineage, buttons) {
   const headline = late.length
     ? `${late.length} of ${counted(tables.length, "table")} ${late.length === 1 ? "is" : "are"} not current`
     : broken.length
-      ? `${counted(broken.length, "source")} in trouble`
+      ? `${broken.map(({ name }) => name).join(", ")} ${broken.length === 1 ? "is" : "are"} in trouble`
       : "Every table is current";
   return html(
     "section",
@@ -95,7 +100,7 @@ function nodes(tables, sources, lineage, slowest) {
     label: name,
     detail: `${type} · ${state}`,
     tone: tone(state),
-    isSource: true,
+    isOutside: true,
   }));
   const tableNodes = tables.map((table) => ({
     id: table.name,
@@ -107,6 +112,39 @@ function nodes(tables, sources, lineage, slowest) {
     mark: table.name === slowest && "slowest step",
   }));
   return [...sourceNodes, ...tableNodes];
+}
+
+const SINK_STATES = ["failing", "waiting", "copying", "behind", "current"];
+
+/** Each sink as the one of its copies that is worst off, with all its tables. */
+function sinksOf(copies) {
+  const rank = ({ state }) => SINK_STATES.indexOf(state);
+  return [...Map.groupBy(copies, ({ name }) => name).values()].map((own) => ({
+    ...own.toSorted((a, b) => rank(a) - rank(b))[0],
+    tables: own.map(({ table_name }) => table_name),
+  }));
+}
+
+const sinkNodes = (copies) =>
+  sinksOf(copies).map(({ name, type, state, tables }) => ({
+    id: `sink ${name}`,
+    inputs: tables,
+    label: name,
+    detail: `${type} · ${state}`,
+    tone: tone(state),
+    isOutside: true,
+  }));
+
+function sinksCard(copies) {
+  const rows = copies.map(({ name, table_name, target, state, lag_seconds, rows_written }) => [
+    name,
+    tableLink(table_name),
+    target,
+    badge(state),
+    Number(lag_seconds) ? duration(lag_seconds) : "–",
+    Number(rows_written),
+  ]);
+  return card("Sinks", grid(["Sink", "Table", "Goes to", "State", "Lag", "Rows written"], rows));
 }
 
 function sourcesCard(sources) {

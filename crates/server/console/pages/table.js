@@ -43,7 +43,9 @@ export async function tablePage(container, project, name, column) {
 const separated = (items, separator) => items.flatMap((item, index) => (index ? [separator, item] : [item]));
 
 function heading(table, lineage) {
-  const links = (names) => (names.length ? html("small", {}, separated(names.map(tableLink), ", ")) : "–");
+  // Lineage names a source or a sink as `source:name` or `sink:name`, and neither has a page.
+  const link = (name) => (/^(source|sink):/.test(name) ? name.replace(":", " ") : tableLink(name));
+  const links = (names) => (names.length ? html("small", {}, separated(names.map(link), ", ")) : "–");
   return [
     html("div", {}, html("h1", { class: "row" }, table.name, badge(table.state)), table.description && note(table.description)),
     tiles({

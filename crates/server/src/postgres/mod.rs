@@ -5,6 +5,7 @@
 
 mod catalog;
 mod failure;
+mod literals;
 mod login;
 mod parameters;
 mod portal;

@@ -1,12 +1,14 @@
 //! The values bound to `$1`, `$2`... They travel beside the query and never enter its text.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
+use arrow::datatypes::DataType;
 use arrow::temporal_conversions::{date32_to_datetime, time64us_to_time, timestamp_us_to_datetime};
 use bytes::Buf;
 use datafusion::common::ScalarValue;
 use postgres_types::{FromSql, Kind, Type};
 
 use super::failure::{NOT_SUPPORTED, failure};
+use super::literals::{array_items, unescape};
 use super::types::{EPOCH_DAYS, EPOCH_MICROS, FAR};
 use crate::sql_text::{Piece, pieces, tokens};
 
@@ -36,11 +38,18 @@ impl Parameter {
                 .collect::<Result<_>>()?,
         };
         let data_type = scalar(element, false, None)?.data_type();
+        let plain = match data_type {
+            DataType::Int64 => "bigint",
+            DataType::Binary => "bytea",
+            _ => "text",
+        };
         let value = match bytes {
             Some(_) => ScalarValue::List(ScalarValue::new_list_nullable(&values, &data_type)),
             None => ScalarValue::new_null_list(data_type, true, 1),
         };
-        Ok(Self { value, cast: cast(element, &values).map(|element| element + "[]") })
+        // `unnest` must know the type before it has the value.
+        let element = cast(element, &values).unwrap_or_else(|| plain.into());
+        Ok(Self { value, cast: Some(element + "[]") })
     }
 }
 
@@ -69,75 +78,17 @@ fn cast(kind: &Type, values: &[ScalarValue]) -> Option<String> {
         Type::FLOAT4 => "real".into(),
         Type::FLOAT8 => "double".into(),
         Type::NUMERIC => {
-            let scales = values.iter().filter_map(|value| value.try_as_str()?.map(scale_of));
-            format!("decimal(38, {})", scales.max().unwrap_or(0))
+            // No wider than it must be, so that a column's type can be widened to hold it too.
+            let digits = values.iter().filter_map(|value| value.try_as_str()?.map(digits_of));
+            let (whole, scale) =
+                digits.fold((1, 0), |most, it| (it.0.max(most.0), it.1.max(most.1)));
+            format!("decimal({}, {scale})", whole.saturating_add(scale).min(38))
         }
         Type::DATE | Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ | Type::INTERVAL => {
             kind.name().into()
         }
         _ => return None,
     })
-}
-
-/// The items of an array as Postgres writes it, such as `{a,"b c",NULL}`.
-fn array_items(text: &str) -> Result<Vec<Option<String>>> {
-    const FORM: &str = r#"an array must have one dimension, and be written like {1,2} or {"a b"}"#;
-    let inside = text.trim().strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
-    let mut rest = inside.context(FORM)?.trim().chars().peekable();
-    let mut items = Vec::new();
-    while rest.peek().is_some() {
-        let (mut item, mut in_quotes, mut is_literal, mut length) =
-            (String::new(), false, false, 0);
-        while let Some(character) = rest.next() {
-            match character {
-                '"' => (in_quotes, is_literal) = (!in_quotes, true),
-                '\\' => {
-                    item.push(rest.next().context(FORM)?);
-                    is_literal = true;
-                }
-                _ if in_quotes => item.push(character),
-                ',' => {
-                    ensure!(rest.peek().is_some(), FORM);
-                    break;
-                }
-                '{' | '}' => bail!(FORM),
-                // Bare spaces count only within an item.
-                _ if character.is_ascii_whitespace() => {
-                    item.extend((!item.is_empty()).then_some(character));
-                    continue;
-                }
-                _ => item.push(character),
-            }
-            length = item.len();
-        }
-        ensure!(!in_quotes && (is_literal || length > 0), FORM);
-        item.truncate(length);
-        items.push((is_literal || !item.eq_ignore_ascii_case("null")).then_some(item));
-    }
-    Ok(items)
-}
-
-/// A `bytea` as text: `\x` and hex digits, or else bytes with octal escapes.
-fn unescape(mut text: &[u8]) -> Result<Vec<u8>> {
-    const FORM: &str = r"bytes must be written like \x00ff";
-    let byte = |digits: &[u8], radix| u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok();
-    if let Some(hex) = text.strip_prefix(br"\x") {
-        let bytes = hex.chunks(2).map(|pair| byte(pair, 16).filter(|_| pair.len() == 2));
-        return bytes.collect::<Option<_>>().context(FORM);
-    }
-    let mut bytes = Vec::new();
-    loop {
-        let (next, length) = match text {
-            [] => return Ok(bytes),
-            [b'\\', b'\\', ..] => (b'\\', 2),
-            [b'\\', rest @ ..] => {
-                (rest.get(..3).and_then(|octal| byte(octal, 8)).context(FORM)?, 4)
-            }
-            [plain, ..] => (*plain, 1),
-        };
-        bytes.push(next);
-        text = &text[length..];
-    }
 }
 
 /// Rewrites the spellings that Postgres takes and the query engine reads otherwise or not at all.
@@ -167,10 +118,15 @@ fn in_engine_terms(kind: &Type, text: &str) -> String {
     }
 }
 
-fn scale_of(number: &str) -> i64 {
+/// How many come before the point, and after it.
+fn digits_of(number: &str) -> (i64, i64) {
     let (digits, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
-    let fraction = digits.split_once('.').map_or(0, |(_, fraction)| fraction.len() as i64);
-    fraction.saturating_sub(exponent.parse().unwrap_or(0)).max(0)
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let (whole, exponent) = (whole.trim_start_matches(['-', '0']), exponent.parse().unwrap_or(0));
+    (
+        (whole.len() as i64).saturating_add(exponent),
+        (fraction.len() as i64).saturating_sub(exponent),
+    )
 }
 
 fn binary_as_text(kind: &Type, mut bytes: &[u8]) -> Result<String> {

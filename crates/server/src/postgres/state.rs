@@ -12,12 +12,12 @@ use lakefeed_lake::Snapshot;
 use pgwire::messages::response::TransactionStatus;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::catalog;
 use super::failure::failure;
 use super::parameters::{Parameter, with_casts, without_arrays};
 use super::settings::Settings;
 use super::statement::Statement;
 use super::types::served_as;
+use super::{catalog, literals};
 use crate::access::Rights;
 use crate::queries::Queries;
 
@@ -170,7 +170,8 @@ impl State {
             let start = |engine| catalog::query(engine, query, settings, pid);
             return queries.run_with(start).await.map(Some);
         }
-        query.sql = self.qualified(&query.sql);
+        let respelled = literals::respell(&query.sql);
+        query.sql = self.qualified(&respelled.map_err(|e| failure("22P02", e.to_string()))?);
         queries.run(query).await.map(Some)
     }
 

@@ -82,7 +82,10 @@ impl Statement {
 }
 
 fn unquote(token: &str) -> String {
-    token.trim_matches(['"', '\'']).into()
+    match token.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\'')) {
+        Some(text) => text.replace("''", "'"),
+        None => token.trim_matches('"').into(),
+    }
 }
 
 fn reset(name: &str) -> Statement {
