@@ -64,9 +64,8 @@ class KafkaTarget:
         own = {"type": "kafka", "brokers": self.broker.address, "topic_prefix": self.prefix}
         return own | {"tables": {table: {"partitions": 3} for table in tables}, "every": "50ms"}
 
-    def records(self, table):
-        """The committed keys and values, in order within each partition."""
-        topic, records = self.prefix + table, []
+    def consumer(self, topic):
+        """Reads all partitions from their start."""
         partitions = self.broker.admin.list_topics(topic, timeout=90).topics[topic].partitions
         assert partitions, f"there is no topic {topic}"
         settings = {
@@ -76,10 +75,16 @@ class KafkaTarget:
             "enable.auto.commit": False,
             "enable.partition.eof": True,
             "fetch.wait.max.ms": 10,
+            "fetch.queue.backoff.ms": 10,
         }
-        with closing(Consumer(settings | QUIET)) as consumer:
-            consumer.assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in partitions])
-            unread = set(partitions)
+        consumer = Consumer(settings | QUIET)
+        consumer.assign([TopicPartition(topic, each, OFFSET_BEGINNING) for each in partitions])
+        return consumer
+
+    def messages(self, table):
+        """The committed ones, in order within each partition."""
+        with closing(self.consumer(self.prefix + table)) as consumer:
+            unread = {each.partition for each in consumer.assignment()}
             while unread:
                 message = consumer.poll(90)
                 assert message is not None
@@ -87,8 +92,10 @@ class KafkaTarget:
                     assert error.code() == KafkaError._PARTITION_EOF, error
                     unread.discard(message.partition())
                 else:
-                    records.append((message.key().decode(), json.loads(message.value() or "null")))
-        return records
+                    yield message
+
+    def records(self, table):
+        return [(each.key().decode(), json.loads(each.value() or "null")) for each in self.messages(table)]
 
     def read(self, table):
         """Each change must start from the row that the last one left, so none can be doubled or lost."""

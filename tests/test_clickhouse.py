@@ -196,3 +196,8 @@ def test_a_dropped_table_keeps_its_copy_and_a_new_one_replaces_it(project, targe
     project.run("sql", "create table ref.a as select 'two' as n")
     project.run_once()
     assert [row["n"] for row in target.read("ref.a")] == ["two"]
+
+
+def test_rows_that_a_restored_lake_has_lost_are_replaced(copies):
+    copies.lose_a_future()
+    copies.run(update(id=1, region="present", amount=1))

@@ -1,10 +1,11 @@
 """What is special to the `kafka` sink."""
 
 import json
+from contextlib import closing
 
 import pytest
 
-from harness import Project, wait_until_equal
+from harness import Project, wait_for, wait_until_equal
 from harness.changes import delete, insert, update
 from servers.kafka import PASSWORD, USER, Topic
 from sink_targets import KafkaTarget
@@ -80,6 +81,12 @@ def test_a_topic_with_foreign_records_is_refused_and_a_deleted_one_is_filled_aga
         run_and_compare(copies)
 
 
+def test_a_topic_that_is_ahead_of_a_restored_lake_is_refused(project, target, broker, copies):
+    copies.lose_a_future()
+    copies.send(delete(id=1))
+    assert "which the lake has lost" in project.run_once(status=1).stderr
+
+
 def test_a_row_too_large_for_a_record_waits_until_it_is_mended(project, target, copies):
     run_and_compare(copies)
     copies.send(delete(id=1), insert(id=99, region="x" * 2_000_000))
@@ -104,3 +111,22 @@ def test_it_signs_in_and_never_shows_the_password(project, target, broker, copie
     assert "not-the-password" not in error
     take(PASSWORD)
     run_and_compare(copies)
+
+
+@pytest.mark.slow
+def test_a_large_copy_goes_on_after_its_last_transaction(project, target, broker):
+    rows, topic = 4_500_000, target.prefix + "ref.large"
+    project.settings(memory="1GB", sinks={"copy": target.sink(["ref.large"])})
+    project.run("sql", f"create table ref.large as select value as n from range({rows})")
+    process = project.start()
+    wait_for(lambda: broker.admin.list_topics(topic, timeout=90).topics[topic].partitions, "the topic")
+    with closing(target.consumer(topic)) as consumer:
+        wait_for(lambda: any(not each.error() for each in consumer.consume(100, 0.1)), "a commit", 300)
+    process.kill()
+    assert project.value("select state from system.sinks") == "copying"
+    project.run_once()
+
+    seen = bytearray(rows + 1)
+    for message in target.messages("ref.large"):
+        seen[json.loads(message.key())["_row_id"]] += 1
+    assert seen[1:] == b"\1" * rows

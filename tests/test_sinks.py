@@ -1,6 +1,7 @@
 """What every sink must do: whatever happens, its target comes to equal the table."""
 
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -52,6 +53,20 @@ class Copies:
             expected, read = self.compared(table)
             # A broker shows a transaction a moment after it has confirmed it.
             wait_until_equal(read, expected)
+
+    def lose_a_future(self):
+        """Restores a backup in place, after the target has had a later change."""
+        lake, backup = self.project.path / "lake", self.project.path / "backup"
+        self.project.run_once()
+        shutil.copytree(lake, backup)
+        self.send(insert(id=95, region="future", amount=1), update(id=1, region="future", amount=1))
+        # Makes sure that the lost step and the next one have different numbers.
+        for name in ["a", "b", "c"]:
+            self.project.run("tag", name)
+        self.project.run_once()
+        shutil.rmtree(lake)
+        backup.rename(lake)
+        (self.project.path / f"data/{self.files:04}.jsonl").unlink()
 
     def newest(self):
         return self.project.value("select max(snapshot_id) from system.snapshots")
@@ -108,19 +123,22 @@ def test_rebuilds_new_keys_and_rollbacks_are_followed(copies, project):
 
 
 def test_a_step_whose_success_was_not_recorded_is_repeated_before_newer_ones(copies, project):
-    def forget_success():
-        """Cuts the log where a kill just after the target's last write would have."""
-        done = project.value("select max(snapshot_id) from system.snapshots where operation = 'sink'")
+    def run_and_forget(*changes, since=0):
+        """Cuts the log where a kill just after the target's writes would have."""
+        copies.run(*changes)
+        recorded = (
+            f"select snapshot_id from system.snapshots where operation = 'sink' and snapshot_id > {since}"
+        )
+        (_intent,), (success,), *_ = project.rows(f"{recorded} order by 1")
         for entry in (project.path / "lake/log").iterdir():
-            if entry.name.isdigit() and int(entry.name) >= done:
+            if entry.name.isdigit() and int(entry.name) >= success:
                 entry.unlink()
         assert project.value("select count(*) from system.sinks where state = 'current'") == 0
 
-    copies.run()
-    forget_success()
+    run_and_forget()
     copies.run(delete(id=1), insert(id=60, region="brief", amount=1))
-    copies.run(insert(id=61, region="briefer", amount=1), update(id=2, region="south", amount=2))
-    forget_success()
+    changes = insert(id=61, region="briefer", amount=1), update(id=2, region="south", amount=2)
+    run_and_forget(*changes, since=copies.newest())
     # Between the recorded position and the present, these rows never existed.
     copies.run(delete(id=61), update(id=2, region=REGIONS[2], amount=2))
 
@@ -176,3 +194,27 @@ def test_held_rows_never_arrive_and_erased_rows_leave(copies, project):
     assert project.value("select count(*) from ods.orders") == 15
     copies.assert_equal()
     copies.run(delete(id=1))
+
+
+def test_a_database_may_rename_widen_and_rekey_its_columns(copies, project, mysql_server):
+    def alter(statement):
+        shop.execute(statement)
+        project.run_once()
+        expected, read = copies.compared("ods.items")
+        wait_until_equal(read, expected)
+
+    shop = mysql_server.create_database()
+    sources = {"shop": {"type": "mysql", "url": shop.url, "tables": ["items"]}}
+    shutil.rmtree(project.path / "models")
+    project.settings(sources=sources, sinks={"copy": copies.target.sink(["ods.items"])})
+    alter(
+        "create table items (id int primary key, a int, b int); insert into items values (1, 2, 3), (4, 5, 6)"
+    )
+    alter("alter table items rename column a to c; update items set b = 7 where id = 1")
+    alter("alter table items modify b bigint; insert into items values (7, 8, 1 << 40)")
+    alter("alter table items modify id bigint; update items set id = 1 << 40 where id = 4")
+    assert project.rows("select id, c, b from ods.items order by c") == [
+        (1, 2, 7),
+        (1 << 40, 5, 6),
+        (7, 8, 1 << 40),
+    ]

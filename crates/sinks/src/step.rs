@@ -34,6 +34,8 @@ pub struct Step {
     pub lake_id: Uuid,
     /// The snapshot of `after`. It rises from step to step and is the same when one is repeated.
     pub snapshot: u64,
+    /// That of the last step that succeeded, or zero.
+    pub previous_snapshot: u64,
     /// What the target holds, unless that is unknown, as it is at first.
     pub before: Option<TableVersion>,
     pub after: TableVersion,
@@ -146,6 +148,12 @@ impl Step {
     /// `schema.name`
     pub fn name(&self) -> &str {
         self.after.table.name()
+    }
+
+    /// Whether a target with rows of that snapshot got them from a future that the lake no longer
+    /// has, as happens when a backup is restored in place.
+    pub fn is_lost_future(&self, snapshot: u64) -> bool {
+        self.before.is_some() && snapshot > self.previous_snapshot && snapshot != self.snapshot
     }
 
     /// The new name of a column that the step renames, if there is one.

@@ -22,6 +22,8 @@ pub(super) struct Position {
     pub destination: String,
     /// What the target holds, but for what `next` has changed. A catalog has neither.
     pub has: Option<Mark>,
+    /// The snapshot of the last step that succeeded. That of `has` moves on without a step.
+    pub written_at: u64,
     /// Committed before its first write, so that after a kill the same step is taken again.
     pub next: Option<Intent>,
 }

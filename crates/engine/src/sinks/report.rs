@@ -139,7 +139,7 @@ impl Engine {
                 let key = rehearsal.keys.get(table.name()).cloned().unwrap_or_default();
                 let after = TableVersion::new(table.clone(), &key);
                 let (lake_id, snapshot) = (head.lake_id(), head.number());
-                Step { lake_id, snapshot, before: None, after, is_copy: true }
+                Step { lake_id, snapshot, previous_snapshot: 0, before: None, after, is_copy: true }
             });
             let result =
                 lakefeed_sinks::open(name, self.project()).and_then(|outlet| match outlet {

@@ -26,7 +26,8 @@ impl Turn<'_> {
         let after = self.version(&next.to)?;
         let is_copy = next.is_copy || before.as_ref().is_none_or(|before| !after.follows(before));
         let (lake_id, snapshot) = (self.head.lake_id(), next.to.snapshot);
-        let mut step = Step { lake_id, snapshot, before, after, is_copy };
+        let previous_snapshot = position.written_at;
+        let mut step = Step { lake_id, snapshot, previous_snapshot, before, after, is_copy };
         match self.send(&step) {
             Err(SinkError::NeedsCopy(reason)) if !is_copy => {
                 tracing::info!("the sink {} copies {} anew: {reason}", self.runner.name, self.name);
@@ -42,7 +43,7 @@ impl Turn<'_> {
         let (added, removed) = step.counts();
         self.runner
             .update(|status| *status.rows.entry(self.name.into()).or_default() += added + removed);
-        Ok(Position { has: Some(next.to), next: None, ..position })
+        Ok(Position { has: Some(next.to), written_at: snapshot, next: None, ..position })
     }
 
     /// Gives a catalog the table's newest Iceberg metadata, unless it has that. Says whether it

@@ -16,7 +16,7 @@ use lakefeed_project::ClickhouseSink as Settings;
 use self::client::{
     Client, TOO_MANY_PARTS, UNKNOWN_DATABASE, UNKNOWN_TABLE, code, identifier, literal,
 };
-use self::layout::Layout;
+use self::layout::{Layout, VERSION};
 use crate::{Sink, SinkError, Step};
 
 /// How long a copy waits, time after time, for the server to merge its parts.
@@ -135,6 +135,15 @@ impl Clickhouse {
         let (Some(before), true) = (&step.before, self.exists(target)?) else {
             return Err(SinkError::NeedsCopy("it is gone from ClickHouse".into()));
         };
+        let query = format!(
+            "SELECT toString(intDiv(max({VERSION}), 2)) FROM {} WHERE intDiv({VERSION}, 2) != {}",
+            target.quoted(),
+            step.snapshot
+        );
+        let newest: Vec<(String,)> = self.client.select(&query)?;
+        if newest.iter().any(|(text,)| text.parse().is_ok_and(|it| step.is_lost_future(it))) {
+            return Err(SinkError::NeedsCopy("ClickHouse has newer rows than the lake".into()));
+        }
         let (database, name) = (literal(&target.database), literal(&target.name));
         let query = format!(
             "SELECT name, type FROM system.columns WHERE database = {database} AND table = {name}"

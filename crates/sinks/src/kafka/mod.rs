@@ -253,6 +253,15 @@ impl Sink for Kafka {
             Some(known) => known,
             None => self.find_bookmark(&mut transactions, step, &topic)?,
         };
+        if step.is_lost_future(bookmark.snapshot) {
+            return Err(SinkError::refused(
+                format!(
+                    "the topic {topic} has changes of snapshot {}, which the lake has lost",
+                    bookmark.snapshot
+                ),
+                "delete the topic, and the sink copies the table anew",
+            ));
+        }
         if let Err(error) = self.send(&mut transactions, step, &topic, &mut bookmark) {
             let code = error.downcast_ref().and_then(KafkaError::rdkafka_error_code);
             if code == Some(RDKafkaErrorCode::MessageSizeTooLarge)
