@@ -46,7 +46,7 @@ def measure(folder: Path, cores: list[int], has_cluster: bool) -> tuple[dict[str
     with Project(folder) as project:
         project.settings(query_timeout="1h", upkeep={"file_size": "32MB"})
         os.sched_setaffinity(0, cores)
-        cluster = Cluster(project, min_rows=100_000) if has_cluster else None
+        cluster = Cluster(project) if has_cluster else None
         if cluster:
             cluster.start_scheduler()
             for core in cores:

@@ -84,6 +84,15 @@ def test_one_line_is_enough_and_small_work_stays_local(project):
     assert sorted(writer.rows(TOTALS)) == EXPECTED
 
 
+def test_a_model_test_needs_no_cluster(project):
+    set_up(project)
+    Cluster(project)
+    project.model("dws.totals", TOTALS)
+    case = "model: dws.totals\ngiven: {ods.events: [{id: 2, kind: 0}]}\nexpect: [{kind: 0, total: 2}]"
+    project.write("tests/totals.yaml", case)
+    project.run("test")
+
+
 @pytest.mark.parametrize(
     ("cluster", "message"),
     [

@@ -55,7 +55,6 @@ pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 pub struct Cluster {
     pub(crate) min_rows: u64,
     pub(crate) planner: Arc<Planner>,
-    pub(crate) lake: Lake,
     link: Link,
     folder: PathBuf,
 }
@@ -112,8 +111,7 @@ impl Cluster {
         let link = Link::new(project)?;
         Ok(Some(Self {
             min_rows: settings.min_rows,
-            planner: Planner::new(Codec::new(session, &link)?).into(),
-            lake: lake.clone(),
+            planner: Planner::new(Codec::new(session, &link)?, lake.clone()).into(),
             link,
             folder: project.cache_dir(),
         }))

@@ -32,7 +32,7 @@ impl Remote for Cluster {
 
     async fn plan(&self, state: &SessionState, plan: &LogicalPlan) -> Result<Plan> {
         let here = physical(state, plan).await?;
-        if !self.takes(rows_read(&here) as u64) {
+        if !self.takes(rows_read(&here, &self.planner.lake) as u64) {
             return Ok(here);
         }
         let plan = self.place(state, self.with_subquery_values(state, plan.clone()).await?).await?;
@@ -60,7 +60,7 @@ impl Cluster {
     ) -> BoxFuture<'a, Result<LogicalPlan>> {
         async move {
             let here = physical(state, &plan).await?;
-            let rows = rows_read(&here);
+            let rows = rows_read(&here, &self.planner.lake);
             let is_recursive = matches!(plan, LogicalPlan::RecursiveQuery(_));
             if !self.takes(rows as u64) || only_reads(&here) || is_recursive {
                 return Ok(plan);

@@ -20,6 +20,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{
     ExecutionPlanProperties, displayable, replace_children_if_necessary,
 };
+use lakefeed_lake::Lake;
 use lakefeed_sql::Scanned;
 
 use crate::broadcast::{Broadcast, PartitionOtherJoins, may_broadcast};
@@ -61,15 +62,16 @@ const SEPARABLE: &[&str] = &[
 pub(crate) struct Planner {
     codec: Arc<Codec>,
     state: SessionState,
+    pub lake: Lake,
 }
 
 impl Planner {
-    pub fn new(codec: Arc<Codec>) -> Self {
+    pub fn new(codec: Arc<Codec>, lake: Lake) -> Self {
         let mut rules = codec.state.physical_optimizers().to_vec();
         let choice = rules.iter().position(|rule| rule.name() == JoinSelection::new().name());
         rules.insert(choice.map_or(0, |at| at + 1), Arc::new(PartitionOtherJoins));
         let state = SessionStateBuilder::new_from_existing(codec.state.clone());
-        Self { state: state.with_physical_optimizer_rules(rules).build(), codec }
+        Self { state: state.with_physical_optimizer_rules(rules).build(), codec, lake }
     }
 
     pub fn state(&self) -> &SessionState {
@@ -100,7 +102,7 @@ impl Planner {
         let plan = self.state.query_planner().create_physical_plan(plan, &self.state).await?;
         let mut obstacle = None;
         plan.exists(|node| {
-            obstacle = (!can_travel(node)).then(|| node.name().to_owned());
+            obstacle = (!can_travel(node, &self.lake)).then(|| node.name().to_owned());
             Ok(obstacle.is_some())
         })?;
         ensure!(obstacle.is_none(), "its {} cannot be split", obstacle.unwrap_or_default());
@@ -123,7 +125,7 @@ impl Planner {
     }
 }
 
-fn can_travel(node: &Plan) -> bool {
+fn can_travel(node: &Plan, lake: &Lake) -> bool {
     if let Some(join) = node.downcast_ref::<HashJoinExec>() {
         !join.null_aware
     } else if let Some(join) = node.downcast_ref::<NestedLoopJoinExec>() {
@@ -135,7 +137,8 @@ fn can_travel(node: &Plan) -> bool {
     } else if let Some(source) = node.downcast_ref::<DataSourceExec>() {
         // The scheduler forgets the limit of a table in memory.
         let in_memory = source.data_source().downcast_ref::<MemorySourceConfig>();
-        in_memory.is_some_and(|table| table.fetch().is_none()) || Scanned::by(source).is_some()
+        in_memory.is_some_and(|table| table.fetch().is_none())
+            || Scanned::by(source).is_some_and(|scan| lake.holds(scan.table))
     } else {
         SEPARABLE.contains(&node.name())
     }
@@ -162,10 +165,11 @@ fn for_executors(node: Plan) -> datafusion::common::Result<Transformed<Plan>> {
     Ok(Transformed::yes(if is_hashed { Arc::new(Broadcast(join)) } else { join }))
 }
 
-/// How many stored rows a plan of this process would read.
-pub(crate) fn rows_read(plan: &Plan) -> usize {
-    let below = plan.children().into_iter().map(rows_read).sum();
-    let rows = Scanned::by(plan.as_ref()).map_or(below, |scan| scan.stored_rows());
+/// How many of the lake's stored rows a plan of this process would read.
+pub(crate) fn rows_read(plan: &Plan, lake: &Lake) -> usize {
+    let below = plan.children().into_iter().map(|input| rows_read(input, lake)).sum();
+    let scan = Scanned::by(plan.as_ref()).filter(|scan| lake.holds(scan.table));
+    let rows = scan.map_or(below, |scan| scan.stored_rows());
     plan.fetch().filter(|_| only_reads(plan)).map_or(rows, |most| most.min(rows))
 }
 

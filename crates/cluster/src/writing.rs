@@ -28,8 +28,8 @@ const STOP_CHECK: Duration = Duration::from_millis(100);
 impl Cluster {
     pub(crate) async fn build(&self, plan: &LogicalPlan, table: &mut Draft) -> Result<bool> {
         let state = self.planner.state();
-        let rows = rows_read(&physical(state, plan).await?);
-        if !Remote::takes(self, rows as u64) {
+        let rows = rows_read(&physical(state, plan).await?, &self.planner.lake);
+        if !Remote::takes(self, rows as u64) || !self.planner.lake.holds(table) {
             return Ok(false);
         }
         let plan = self.with_subquery_values(state, plan.clone()).await?;
@@ -114,7 +114,7 @@ impl Rewriter for Cluster {
 
     fn rewrite(&self, table: &Table, parcels: Vec<Vec<u8>>) -> anyhow::Result<Vec<Bytes>> {
         let stopping = async {
-            while !self.lake.is_interrupted() {
+            while !self.planner.lake.is_interrupted() {
                 tokio::time::sleep(STOP_CHECK).await;
             }
         };

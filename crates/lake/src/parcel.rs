@@ -120,6 +120,11 @@ impl Table {
 }
 
 impl Lake {
+    /// False for a table of another lake, whose parcels would mean nothing in this one.
+    pub fn holds(&self, table: &Table) -> bool {
+        self.location().url == table.lake().location().url
+    }
+
     pub(crate) fn unpack<T: DeserializeOwned>(&self, mut bytes: Bytes) -> Result<Parcel<T>> {
         let mut section = || {
             let length = bytes.try_get_u64_le().ok().map(|length| length as usize);
