@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use arrow::array::{
-    ArrayData, ArrayRef, BinaryArray, BooleanArray, NullBufferBuilder, StringArray, make_array,
+    ArrayData, ArrayRef, BinaryArray, BooleanArray, Decimal128Array, NullBufferBuilder,
+    StringArray, make_array,
 };
 use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::datatypes::{DataType, TimeUnit};
@@ -209,7 +210,12 @@ impl ColumnBuilder {
             Values::Int64(values) => Buffer::from_vec(take(values)),
             Values::Float32(values) => Buffer::from_vec(take(values)),
             Values::Float64(values) => Buffer::from_vec(take(values)),
-            Values::Decimal(values) => Buffer::from_vec(take(values)),
+            Values::Decimal(values) => {
+                let decimals = Decimal128Array::new(take(values).into(), nulls);
+                let decimals = decimals.with_data_type(self.data_type.clone());
+                decimals.validate_decimal_precision(decimals.precision())?;
+                return Ok(Arc::new(decimals));
+            }
             Values::Bytes { offsets, data } => {
                 ensure!(i32::try_from(data.len()).is_ok(), "a value is larger than 2 GB");
                 let ends = OffsetBuffer::new(take(offsets).into());

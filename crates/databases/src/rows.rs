@@ -104,3 +104,13 @@ fn take_mask(rows: &mut Vec<usize>, count: usize) -> Option<BooleanBuffer> {
     }
     Some(mask.finish())
 }
+
+#[cfg(test)]
+impl Rows {
+    /// Unless the batch is refused, each column must have one value for each row.
+    pub fn finish_checked(&mut self) -> Result<()> {
+        let batch = self.finish()?;
+        assert!(batch.columns.iter().all(|it| it.len() == batch.count), "a column is out of step");
+        Ok(())
+    }
+}

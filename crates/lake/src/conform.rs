@@ -80,7 +80,7 @@ pub(crate) fn batch_of(
 }
 
 /// The bytes that the rows take, whatever larger buffers they are a slice of.
-pub(crate) fn row_bytes(batch: &RecordBatch) -> usize {
+pub fn row_bytes(batch: &RecordBatch) -> usize {
     let bytes = |column: &ArrayRef| {
         column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_buffer_memory_size())
     };

@@ -20,6 +20,8 @@ mod expire;
 mod file_writer;
 mod floor;
 mod flush;
+#[cfg(test)]
+mod fuzz;
 mod iceberg;
 mod ids;
 mod index;
@@ -47,7 +49,7 @@ mod writer;
 
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use compact::{Compacted, Effort, TableHealth};
-pub use conform::{conform, conform_batch, storable_type};
+pub use conform::{conform, conform_batch, row_bytes, storable_type};
 pub use data_file::FileInfo;
 pub use delegate::{Delegation, Rewriter, Share};
 pub use disk::Durability;

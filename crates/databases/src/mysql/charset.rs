@@ -141,11 +141,13 @@ impl Charsets {
             "collations"
         };
         let query = format!("SELECT id, character_set_name FROM information_schema.{view}");
-        let mut charsets = Self::default();
-        for [id, name] in connection.rows(&query).await? {
-            charsets.name_by_collation.insert(id.parse()?, name);
-        }
-        Ok(charsets)
+        let rows = connection.rows(&query).await?.into_iter();
+        Ok(Self::of(rows.map(|[id, name]| Ok((id.parse()?, name))).collect::<Result<Vec<_>>>()?))
+    }
+
+    /// From each collation's id and the name of its set.
+    pub fn of(collations: impl IntoIterator<Item = (usize, String)>) -> Self {
+        Self { name_by_collation: collations.into_iter().collect(), ..Self::default() }
     }
 
     pub async fn learn(&mut self, connection: &mut Connection, name: &str) -> Result<()> {

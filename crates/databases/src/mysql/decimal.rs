@@ -26,7 +26,7 @@ impl Decimal {
             let shifted = value.wrapping_mul(POWERS_OF_TEN[usize::from(digits)].into());
             value = shifted.wrapping_add(group.into());
         })?;
-        Ok(if negative { -value } else { value })
+        Ok(if negative { value.wrapping_neg() } else { value })
     }
 
     /// Writes the packed value as the server prints it.

@@ -73,8 +73,9 @@ impl GtidSet {
     /// The set as MySQL's request for the binlog carries it.
     pub fn sids(&self) -> Result<Vec<Sid<'static>>> {
         let sids = self.ranges.iter().map(|((server, tag), ranges)| {
-            let intervals =
-                ranges.iter().map(|range| GnoInterval::new(*range.start(), range.end() + 1));
+            let intervals = ranges
+                .iter()
+                .map(|range| GnoInterval::new(*range.start(), range.end().saturating_add(1)));
             let sid = Sid::new(*server.as_bytes()).with_intervals(intervals.collect());
             Ok(if tag.is_empty() { sid } else { sid.with_tag(Tag::new(tag.clone())?) })
         });

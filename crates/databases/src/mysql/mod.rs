@@ -12,6 +12,8 @@ mod check;
 mod connection;
 mod decimal;
 mod event;
+#[cfg(test)]
+mod fuzz;
 mod gtid;
 mod images;
 mod json;

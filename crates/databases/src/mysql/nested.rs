@@ -1,8 +1,8 @@
 //! Events that do not come straight from the connection, in memory that their number does not affect.
 
-use std::io::{BufRead, BufReader, BufWriter, Cursor, Seek, SeekFrom, Write};
+use std::io::{BufRead, BufReader, BufWriter, Cursor, Read, Seek, SeekFrom, Write};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tempfile::SpooledTempFile;
 
 use super::event::Event;
@@ -89,9 +89,9 @@ impl Nested {
     pub fn next<'a>(&mut self, buffer: &'a mut Vec<u8>) -> Result<Event<'a>> {
         buffer.resize(HEADER_BYTES, 0);
         self.0.read_exact(buffer)?;
-        let size = Reader(buffer).at(9)?.uint(4)? as usize;
-        buffer.resize(size.max(HEADER_BYTES), 0);
-        self.0.read_exact(&mut buffer[HEADER_BYTES..])?;
+        let body_bytes = Reader(buffer).at(9)?.uint(4)?.saturating_sub(HEADER_BYTES as u64);
+        let read = self.0.by_ref().take(body_bytes).read_to_end(buffer)?;
+        ensure!(read as u64 == body_bytes, "an event inside a transaction is cut short");
         Event::parse(buffer)
     }
 }

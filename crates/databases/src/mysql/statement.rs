@@ -231,32 +231,4 @@ mod tests {
             assert_eq!(summary(text), expected, "{text}");
         }
     }
-
-    #[test]
-    fn any_text_can_be_parsed() {
-        let parts = [
-            "alter table t ",
-            "add ",
-            "c ",
-            "int ",
-            "default ",
-            "'",
-            "`",
-            "/*",
-            "*/",
-            "!",
-            "(",
-            ")",
-            ",",
-            ".",
-            "é",
-            "\\",
-            "-- ",
-            "-",
-        ];
-        let mut random = fastrand::Rng::with_seed(3);
-        let texts = (0..5000)
-            .map(|_| (0..8).map(|_| parts[random.usize(..parts.len())]).collect::<String>());
-        assert!(texts.filter(|text| summary(text).contains("d.t")).count() > 100);
-    }
 }

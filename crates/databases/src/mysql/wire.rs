@@ -15,9 +15,9 @@ const HEADER_BYTES: usize = 4;
 /// A chunk of this length is followed by another of the same packet.
 const FULL_CHUNK_BYTES: usize = 0xff_ffff;
 const BUFFER_BYTES: usize = 512 << 10;
-/// A shutdown, a kill, a lock that timed out or a table that was just rebuilt. Like a lost
-/// connection, they are no fault of the table being read.
-const INTERRUPTIONS: [u16; 6] = [1053, 1205, 1317, 1412, 1927, 3169];
+/// Too many connections, a shutdown, a kill, a time-out, a deadlock or a table that was just
+/// rebuilt. Like a lost connection, they are no fault of the table being read.
+const INTERRUPTIONS: [u16; 10] = [1040, 1053, 1203, 1205, 1213, 1317, 1412, 1927, 3169, 4031];
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message} (error {code})")]

@@ -2,6 +2,8 @@
 
 mod catalog;
 mod check;
+#[cfg(test)]
+mod fuzz;
 mod pgoutput;
 mod pool;
 mod publication;

@@ -1,6 +1,6 @@
 //! Decodes version 1 of the `pgoutput` protocol, which sends each transaction once it commits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,7 +18,7 @@ use crate::table::{Alteration, Column, Shape, Table};
 type Log = Capture<WalPosition>;
 
 /// A table's columns as of the events that follow.
-struct Relation {
+pub struct Relation {
     columns: Vec<Attribute>,
     /// Old rows come whole, so the columns' flags do not tell the key.
     full_identity: bool,
@@ -35,7 +35,7 @@ struct Attribute {
 }
 
 /// Where each column of an event goes.
-struct Plan {
+pub struct Plan {
     shape: Arc<Shape>,
     /// `None` for an excluded column.
     targets: Vec<Option<usize>>,
@@ -141,7 +141,7 @@ fn find(oid: u32, log: &Log) -> Option<TableId> {
 }
 
 impl Relation {
-    fn read(mut fields: Fields) -> Result<Self> {
+    pub fn read(mut fields: Fields) -> Result<Self> {
         let (_schema, _name, identity) = (fields.text()?, fields.text()?, fields.u8()?);
         let columns = (0..fields.u16()?).map(|_| {
             Ok(Attribute {
@@ -151,7 +151,9 @@ impl Relation {
                 modifier: fields.i32()?,
             })
         });
-        let columns = columns.collect::<Result<_>>()?;
+        let columns: Vec<_> = columns.collect::<Result<_>>()?;
+        let names: BTreeSet<_> = columns.iter().map(|column| &column.name).collect();
+        ensure!(names.len() == columns.len(), "the log has a table with two columns of one name");
         Ok(Self { columns, full_identity: identity == b'f', table: None, plan: None })
     }
 
@@ -164,7 +166,7 @@ impl Relation {
     }
 
     /// The message has no column ids, and under a full identity no key: that is taken from `like`.
-    fn shape(&self, types: &Types, like: &Shape) -> Shape {
+    pub fn shape(&self, types: &Types, like: &Shape) -> Shape {
         let columns =
             self.columns.iter().map(|c| types.column(&c.name, c.type_oid, c.modifier, None));
         let key = self.columns.iter().filter(|column| match self.full_identity {
@@ -211,19 +213,22 @@ impl Relation {
                 None => log.reshape(id, self.shape(types, &old), Alteration::default())?,
             }
         }
-        let shape = log.shape(id).clone();
-        self.plan = Some(Plan {
-            targets: self.columns.iter().map(|column| shape.index_of(&column.name)).collect(),
-            in_key: self.columns.iter().map(|column| shape.key.contains(&column.name)).collect(),
-            shape,
-        });
+        self.plan = Some(Plan::new(self, log.shape(id).clone()));
         Ok(())
     }
 }
 
 impl Plan {
+    pub fn new(Relation { columns, .. }: &Relation, shape: Arc<Shape>) -> Self {
+        Self {
+            targets: columns.iter().map(|column| shape.index_of(&column.name)).collect(),
+            in_key: columns.iter().map(|column| shape.key.contains(&column.name)).collect(),
+            shape,
+        }
+    }
+
     #[inline]
-    fn apply(&self, kind: u8, mut fields: Fields, rows: &mut Rows) -> Result<()> {
+    pub fn apply(&self, kind: u8, mut fields: Fields, rows: &mut Rows) -> Result<()> {
         let has_old = self.begin_tuple(&mut fields)? != b'N';
         if kind == b'D' {
             self.write(fields, None, rows)?;

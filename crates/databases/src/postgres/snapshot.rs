@@ -9,9 +9,11 @@ use super::catalog::{self, Relation, Types, quote};
 use super::pool::{Lease, Pool};
 use super::types::Binary;
 use super::wire::Connection;
+use super::wire::Fields;
 use crate::address::Address;
 use crate::copy::Copier;
 use crate::driver::{Since, Snapshot};
+use crate::rows::Rows;
 use crate::table::{Table, TableName};
 
 pub const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
@@ -135,18 +137,25 @@ impl Snapshot for SharedSnapshot {
                 _ => continue,
             };
             row.take(std::mem::take(&mut header_bytes))?;
-            let Ok(count) = usize::try_from(row.i16()?) else { continue };
-            ensure!(count == formats.len(), "the server sent a row with {count} columns");
-            for (format, column) in formats.iter().zip(copier.rows().columns()) {
-                match row.value()? {
-                    Some(value) => format.read(value, column)?,
-                    None => column.null(),
-                }
+            if read_row(row, &formats, copier.rows())? {
+                copier.end_row().await?;
             }
-            ensure!(row.0.is_empty(), "the server sent more than a row in one message");
-            copier.end_row().await?;
         }
-
         Ok(())
     }
+}
+
+/// Adds the values of one row of a binary `COPY`. Returns false for the mark that ends them.
+#[inline]
+pub fn read_row(mut row: Fields, formats: &[Binary], rows: &mut Rows) -> Result<bool> {
+    let Ok(count) = usize::try_from(row.i16()?) else { return Ok(false) };
+    ensure!(count == formats.len(), "the server sent a row with {count} columns");
+    for (format, column) in formats.iter().zip(rows.columns()) {
+        match row.value()? {
+            Some(value) => format.read(value, column)?,
+            None => column.null(),
+        }
+    }
+    ensure!(row.0.is_empty(), "the server sent more than a row in one message");
+    Ok(true)
 }

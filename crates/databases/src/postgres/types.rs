@@ -67,7 +67,7 @@ fn map_type(oid: u32, decimal: Option<(u8, i8)>) -> (DataType, Binary) {
 
 /// The precision and scale in a `numeric`'s modifier, if a lake decimal can have them.
 fn decimal_of(modifier: i32) -> Option<(u8, i8)> {
-    let packed = u32::try_from(modifier - 4).ok()?;
+    let packed = u32::try_from(modifier.checked_sub(4)?).ok()?;
     let (precision, scale) = (packed >> 16, packed & 0xffff);
     (precision <= DECIMAL128_MAX_PRECISION.into() && scale <= precision)
         .then_some((precision as u8, scale as i8))
@@ -150,16 +150,18 @@ fn numeric(mut fields: Fields, scale: i8) -> Result<Option<i128>> {
     for _ in 0..count {
         exponent -= 4;
         let digit = fields.u16()?;
-        value = match exponent {
-            0.. => value * 10_000 + i128::from(digit),
+        let (shift, digit) = match exponent {
+            0.. => (10_000, digit),
             -3..0 => {
                 let dropped = 10u16.pow(exponent.unsigned_abs());
-                value * i128::from(10_000 / dropped) + i128::from(digit / dropped)
+                (10_000 / dropped, digit / dropped)
             }
             _ => return Ok(None),
         };
+        // What saturates is beyond any precision, and is refused with its batch.
+        value = value.saturating_mul(shift.into()).saturating_add(digit.into());
     }
-    let value = value * 10i128.pow(exponent.clamp(0, 38) as u32);
+    let value = value.saturating_mul(10i128.pow(exponent.clamp(0, 38) as u32));
     Ok(Some(if negative { -value } else { value }))
 }
 

@@ -20,11 +20,13 @@ const MAX_MESSAGE_BYTES: usize = 1 << 30;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Values must print alike in the copy and in the log, whatever the server's or user's defaults.
+/// No time limit may end a copy, and not every version has each of them.
 const SESSION: &str = "SET TimeZone = 'UTC'; SET DateStyle = 'ISO, YMD';
     SET IntervalStyle = postgres; SET extra_float_digits = 3; SET bytea_output = hex;
     SET lc_monetary = 'C'; SET search_path = ''; SET row_security = off; SET jit = off;
-    SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0;
-    SET synchronous_commit = local";
+    SET synchronous_commit = local;
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout',
+        'idle_in_transaction_session_timeout', 'idle_session_timeout', 'transaction_timeout')";
 
 /// The unread rest of a message.
 #[derive(Clone, Copy)]
@@ -84,8 +86,8 @@ fn server_error(mut fields: Fields) -> Result<anyhow::Error> {
             _ => {}
         }
     }
-    // These classes are about the connection or the server, and not about the statement.
-    Ok(match error.code.starts_with("57") || error.code.starts_with("08") {
+    // These classes are about the connection, a conflict or the server, and not the statement.
+    Ok(match ["08", "40", "53", "57"].iter().any(|class| error.code.starts_with(class)) {
         true => io::Error::other(error).into(),
         false => error.into(),
     })
@@ -182,16 +184,20 @@ impl Connection {
                 ensure!(allowed, "the server does not offer TLS, which sslmode demands");
             }
             let socket = if encrypt { address.encrypt(stream).await? } else { Box::new(stream) };
-            let (socket, writer) = tokio::io::split(socket);
-            let incoming =
-                Incoming { socket, buffer: Vec::new(), consumed: 0, ready: false, patience: None };
-            let mut connection = Self { incoming, outgoing: Outgoing(writer) };
+            let mut connection = Self::over(socket);
             connection.log_in(address, replication).await?;
             connection.query(SESSION).await?;
             Ok(connection)
         };
         let outcome = async { tokio::time::timeout(LOGIN_TIMEOUT, logging_in).await? };
         outcome.await.with_context(|| format!("cannot log in to {address}"))
+    }
+
+    pub fn over(socket: Box<dyn Socket>) -> Self {
+        let (socket, writer) = tokio::io::split(socket);
+        let incoming =
+            Incoming { socket, buffer: Vec::new(), consumed: 0, ready: false, patience: None };
+        Self { incoming, outgoing: Outgoing(writer) }
     }
 
     async fn log_in(&mut self, address: &Address, replication: bool) -> Result<()> {

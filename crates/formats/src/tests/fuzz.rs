@@ -1,197 +1,203 @@
-//! Random and damaged records, with `serde_json` as the judge.
+//! Mutated records. Each becomes a valid row or is rejected, and leaves its neighbours alone.
 
-use arrow::array::{Array, AsArray};
-use arrow::datatypes::{DataType, Float64Type, Int64Type};
-use arrow::util::display::array_value_to_string;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use anyhow::{Result, bail};
+use apache_avro::types::Value as Avro;
+use arrow::array::StructArray;
 use fastrand::Rng;
+use lakefeed_project::Format;
+use lakefeed_testing::fuzz;
 use serde_json::{Map, Value, json};
 
-use super::options;
-use crate::{Framing, Message, Output, TableDecoder, decoder};
+use super::random::{agrees, object, stored};
+use super::{describe, options};
+use crate::{
+    BinaryDecoder, Decoded, Decoder, Framing, Message, Output, RecordFile, TableDecoder, decoder,
+};
 
-const LETTERS: [&str; 14] =
-    ["a", "Z", " ", "\"", "\\", "\n", "\u{1}", "é", "漢", "😀", "{", "]", ",", "0123456789abcdef"];
-const LONG_KEY: &str = "s_with_a_name_that_is_longer_than_any_guess";
+const AVRO_SCHEMA: &str = r#"{"type": "record", "name": "R", "fields": [
+    {"name": "id", "type": "long"},
+    {"name": "note", "type": ["null", "string", "int"]},
+    {"name": "price", "type": {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}},
+    {"name": "day", "type": {"type": "int", "logicalType": "date"}},
+    {"name": "at", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+    {"name": "kind", "type": {"type": "enum", "name": "K", "symbols": ["A", "B"]}},
+    {"name": "tags", "type": {"type": "map", "values": {"type": "array", "items": "boolean"}}},
+    {"name": "next", "type": ["null", "R"]}]}"#;
+const AVRO_RECORD: &[u8] =
+    b"\x0e\x02\x04hi\x04\x04\xe2\x80\x01\x80\x80\x01\x02\x02\x02k\x04\x01\0\0\0\
+    \x02\x02\0\x02\x01\0\0\0\0\0";
 
-/// A key's first letter decides its type, so that undamaged records agree with each other.
-fn value(random: &mut Rng, key: &str, depth: usize) -> Value {
-    match key.as_bytes()[0] {
-        _ if random.u8(..8) == 0 => Value::Null,
-        b'i' => json!(random.i64(..) >> random.u32(..64)),
-        b'd' => json!(f64::from(random.i32(..)) / 100.0),
-        b'f' => json!((random.f64() - 0.5) * 10f64.powi(random.i32(-8..8))),
-        b'b' => json!(random.bool()),
-        b's' => {
-            (0..random.usize(..12)).map(|_| LETTERS[random.usize(..14)]).collect::<String>().into()
-        }
-        b'l' => (0..random.usize(..4)).map(|_| value(random, &key[1..], depth)).collect(),
-        _ => object(random, depth + 1),
-    }
+const PROTO_SCHEMA: &str = r#"syntax = "proto3";
+    import "google/protobuf/struct.proto"; import "google/protobuf/timestamp.proto";
+    import "google/protobuf/wrappers.proto"; import "google/type/date.proto";
+    message Order {
+        enum Kind { A = 0; B = 1; }
+        message Line { sint32 count = 1; double price = 2; }
+        int64 id = 1; string note = 2; Kind kind = 3; repeated sint32 sizes = 4;
+        repeated Line lines = 5; map<string, int32> scores = 6;
+        oneof contact { string mail = 7; Line phone = 8; }
+        google.protobuf.Timestamp at = 9; google.protobuf.Int64Value wrapped = 10;
+        google.protobuf.Struct extra = 11; google.type.Date day = 12; Order parent = 13;
+    }"#;
+const PROTO_RECORD: &[u8] = b"\x08\x07\x12\x02hi\x18\x01\x22\x02\x01\x02\
+    \x2a\x0b\x08\x03\x11\0\0\0\0\0\0\xf8\x3f\x32\x05\x0a\x01k\x10\x09\x42\x02\x08\x01\
+    \x4a\x04\x08\x01\x10\x02\x52\x02\x08\x05\x5a\x09\x0a\x07\x0a\x01a\x12\x02\x20\x01\
+    \x62\x07\x08\xe8\x0f\x10\x02\x18\x1d\x6a\x02\x08\x01";
+
+/// Checks that the rows are valid and can be shown, and fails with the first rejection.
+fn outcome(decoded: &Decoded) -> Result<()> {
+    describe(decoded);
+    decoded.rejects.first().map_or(Ok(()), |reject| bail!("{}", reject.reason))
 }
 
-fn object(random: &mut Rng, depth: usize) -> Value {
-    let mut keys = vec!["i", "d", "f", "b", "s", "sé", LONG_KEY, "ls", "lli"];
-    keys.extend(["o", "lo"].into_iter().filter(|_| depth < 2));
-    if random.u8(..4) == 0 {
-        random.shuffle(&mut keys);
-        keys.truncate(random.usize(1..keys.len()));
-    }
-    keys.into_iter().map(|key| (key.to_string(), value(random, key, depth))).collect()
-}
-
-fn damage(random: &mut Rng, record: &mut Vec<u8>) {
-    let (at, bytes) = (random.usize(..record.len()), b"\"\\{}[],:0-.eE u\t\xff\xc3\0");
-    match random.u8(..4) {
-        0 => record.truncate(at),
-        1 => _ = record.remove(at),
-        2 => record.insert(at, bytes[random.usize(..bytes.len())]),
-        _ => record[at] = bytes[random.usize(..bytes.len())],
-    }
-}
-
-fn stored(array: &dyn Array, row: usize) -> Value {
-    match array.data_type() {
-        _ if array.is_null(row) => Value::Null,
-        DataType::Boolean => json!(array.as_boolean().value(row)),
-        DataType::Int64 => json!(array.as_primitive::<Int64Type>().value(row)),
-        DataType::Float64 => json!(array.as_primitive::<Float64Type>().value(row)),
-        DataType::Utf8 => json!(array.as_string::<i32>().value(row)),
-        DataType::List(_) => {
-            let elements = array.as_list::<i32>().value(row);
-            (0..elements.len()).map(|index| stored(&elements, index)).collect()
-        }
-        DataType::Struct(fields) => {
-            let members = fields.iter().zip(array.as_struct().columns());
-            members.map(|(field, array)| (field.name().clone(), stored(array, row))).collect()
-        }
-        _ => serde_json::from_str(&array_value_to_string(array, row).unwrap()).unwrap(),
-    }
-}
-
-/// Compares by the known keys, since damage can make others that no column is named after.
-fn agrees(found: &Value, expected: &Value) -> bool {
-    let known = ["i", "d", "f", "b", "s", "sé", LONG_KEY, "ls", "lli", "o", "lo"];
-    match (found, expected) {
-        (Value::Object(_) | Value::Null, Value::Object(_)) => {
-            known.iter().all(|key| agrees(&found[key], &expected[key]))
-        }
-        (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| agrees(a, b))
-        }
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
-            a.as_f64() == b.as_f64()
-        }
-        _ => found == expected,
-    }
+/// Reads a message between two good ones.
+fn between(decoder: &mut dyn Decoder, good: &[u8], message: Message) -> Result<()> {
+    let decoded = decoder.decode(&[good.into(), message, good.into()]).unwrap();
+    assert!(decoded.rejects.iter().all(|it| it.message == 1), "{:?}", decoded.rejects);
+    assert!(decoded.rows() >= 2);
+    outcome(&decoded)
 }
 
 #[test]
-fn json_agrees_with_serde_json() {
-    for seed in 0..6 {
-        let mut random = Rng::with_seed(seed);
-        let mut table = TableDecoder::new("ods.t", &options(json!({})), None).unwrap();
-        for round in 0..4 {
-            let (mut records, mut damaged) = (Vec::new(), Vec::new());
-            for _ in 0..150 {
-                let write = if random.u8(..8) == 0 {
-                    serde_json::to_vec_pretty
-                } else {
-                    serde_json::to_vec
+fn fuzz_json_against_serde_json() {
+    let mut random = Rng::with_seed(1);
+    let samples = Vec::from_iter((0..20).map(|_| [object(&mut random, 1).to_string().into()]));
+    let mut trained = TableDecoder::new("ods.t", &options(json!({})), None).unwrap();
+    trained.json(&samples.iter().map(|[sample]: &[Vec<u8>; 1]| &sample[..]).collect::<Vec<_>>());
+    fuzz(&samples, |[record]| {
+        let decoded = trained.clone().json(&[record]);
+        let expected = serde_json::from_slice::<Map<_, _>>(record).map(Value::Object);
+        match (&decoded.outputs[..], decoded.rejects.first()) {
+            ([.., (_, Output::Rows(records))], None) => {
+                let found = stored(&StructArray::from(records.rows.clone()), 0);
+                // It keeps as text the numbers that serde_json cannot hold.
+                let expected = match expected {
+                    Err(error) if error.to_string().contains("out of range") => return Ok(()),
+                    other => other.unwrap(),
                 };
-                let mut record = write(&object(&mut random, 0)).unwrap();
-                let is_damaged = round > 0 && random.u8(..3) == 0;
-                if is_damaged {
-                    damage(&mut random, &mut record);
-                }
-                damaged.push(is_damaged);
-                records.push(record);
+                assert!(agrees(&found, &expected), "read as `{found}`");
             }
-            let decoded = table.json(&records.iter().map(Vec::as_slice).collect::<Vec<_>>());
-            let mut rows = decoded.outputs.iter().flat_map(|(_, output)| {
-                let Output::Rows(records) = output else { return Vec::new() };
-                let array = arrow::array::StructArray::from(records.rows.clone());
-                array.to_data().validate_full().unwrap();
-                (0..array.len()).map(|row| stored(&array, row)).collect()
-            });
-            for (index, record) in records.iter().enumerate() {
-                let text = String::from_utf8_lossy(record);
-                let expected = serde_json::from_slice::<Map<_, _>>(record).map(Value::Object);
-                match decoded.rejects.iter().find(|reject| reject.message == index) {
-                    Some(reject) => {
-                        let is_syntax = reject.reason.contains("invalid JSON");
-                        assert!(damaged[index], "seed {seed}: {reject:?} for {text}");
-                        assert!(
-                            expected.is_err() || !is_syntax,
-                            "seed {seed}: {reject:?} for {text}"
-                        );
-                    }
-                    None => {
-                        let (found, expected) = (rows.next().unwrap(), expected.expect(&text));
-                        assert!(agrees(&found, &expected), "seed {seed}: {found} for {text}");
-                    }
-                }
+            (_, Some(reject)) => {
+                assert!(expected.is_err() || !reject.reason.contains("invalid JSON"))
             }
-            assert!(rows.next().is_none());
+            _ => assert_eq!(decoded.rows(), 0),
         }
-    }
+        outcome(&decoded)
+    });
 }
 
 #[test]
-fn where_the_input_is_cut_does_not_change_the_records() {
-    let mut random = Rng::with_seed(7);
-    let objects: Vec<_> = (0..8).map(|_| object(&mut random, 1)).collect();
-    let csv = "a,b\n1,\"x\n\"\"y\"\"\"\r\n\n\"\",2\n3,\"stray\n4,\"z\"\n5,6".to_string();
-    for (format, text) in [("json", serde_json::to_string_pretty(&objects).unwrap()), ("csv", csv)]
-    {
-        let (options, text) = (options(json!({"format": format})), text.as_bytes());
-        let (framing, start) = Framing::detect(options.format(), text, &options);
-        let text = &text[start..];
-        let whole = framing.split(text, true).records;
-        assert_eq!(whole.len(), if format == "json" { objects.len() } else { 5 });
-        for cut in 0..text.len() {
-            let first = framing.split(&text[..cut], false);
-            let rest = framing.split(&text[first.consumed..], true).records.into_iter();
-            let rest = rest.map(|range| range.start + first.consumed..range.end + first.consumed);
-            assert_eq!(
-                first.records.iter().cloned().chain(rest).collect::<Vec<_>>(),
-                whole,
-                "{cut}"
-            );
-        }
-    }
-}
-
-#[test]
-fn damaged_changes_and_rows_are_decoded_or_rejected() {
-    let samples = [
-        (
-            "debezium",
-            r#"{"schema":{"fields":[{"field":"after","fields":[{"field":"p","name":"org.apache.kafka.connect.data.Decimal","parameters":{"scale":"2"}}]}]},"payload":{"before":{"p":"AQ=="},"after":{"p":"BOI="},"source":{"table":"t"},"op":"c"}}"#,
-        ),
-        (
-            "canal",
-            r#"{"data":[{"id":"1","v":"1.5"}],"mysqlType":{"id":"int(11)","v":"decimal(5,2)"},"pkNames":["id"],"table":"t","type":"INSERT"}"#,
-        ),
-        ("csv", "1;\"é \"\"x\"\"\";-1,5e3;2024-01-01 10:00:00.5+01:00;true"),
+fn fuzz_json_and_csv_files() {
+    let texts = [
+        r#"[{"d": "2024-01-31T10:00:00.5+01:00", "n": -1.25e2, "m": {"k": [1]}}, {"x": [{"y": null}]}]"#,
+        "{\"n\": \"12.50\", \"e\": 1700000000000, \"b\": \"AQI=\"}\r\n{\"t\": \"10:00:01\", \"x\": 0.1}\n",
+        "sep=;\ntitle\nd;n;x;t\n31.01.2024;(1.234,50);\"é \"\"x\"\"\";10:00\n45322;1,5;007;\n",
+        "\u{feff}d,n,e,x\n\"Jan 31, 2024\",17.00-,1,true\n2024/1/31 1:30 PM,1e3,2,\"a\nb\"\n",
     ];
-    let mut random = Rng::with_seed(8);
-    for (format, sample) in samples {
-        let options = options(json!({"format": format}));
-        let mut records = vec![sample.as_bytes().to_vec(); 2000];
-        records[1..].iter_mut().for_each(|record| damage(&mut random, record));
-        let records: Vec<&[u8]> = records.iter().map(Vec::as_slice).collect();
-        let decoded = match Framing::detect(options.format(), b"a;b;c;d;e\n1;2;3,5;4;5", &options).0
-        {
-            Framing::Csv(dialect) => {
-                TableDecoder::new("ods.t", &options, None).unwrap().csv(&dialect, &records)
-            }
-            _ => {
-                let messages: Vec<_> = records.into_iter().map(Message::from).collect();
-                decoder(&options, None).unwrap().decode(&messages).unwrap()
-            }
+    let columns = json!({"d": "timestamptz", "n": "decimal(12,2)", "e": "timestamp", "t": "time",
+        "b": "binary", "m": "map(varchar, json)"});
+    let settings = json!({"columns": columns, "epochs": {"e": "ms"}, "timezone": "Europe/Berlin"});
+    let options = options(settings);
+    fuzz(&texts.map(|text| [text.into()]), |[text]| {
+        let is_json = matches!(text.first(), Some(b'[' | b'{'));
+        let format = if is_json { Format::Json } else { Format::Csv };
+        let (framing, header_bytes) = Framing::detect(format, text, &options);
+        let body = &text[header_bytes..];
+        framing.is_whole(&body[framing.split(body, false).consumed..]);
+        let ranges = framing.split(body, true).records;
+        let records: Vec<_> = ranges.into_iter().map(|range| &body[range]).collect();
+        let mut table = TableDecoder::new("ods.t", &options, None).unwrap();
+        let decoded = match &framing {
+            Framing::Csv(dialect) => table.csv(dialect, &records),
+            _ => table.json(&records),
         };
-        assert!(super::describe(&decoded).len() > 2000);
-        assert_eq!(decoded.rows() + decoded.rejects.len(), 2000, "{format}");
-        assert!(decoded.rejects.iter().all(|reject| reject.message > 0), "{format}");
-    }
+        assert!(decoded.rows() + decoded.rejects.len() <= records.len());
+        outcome(&decoded)
+    });
+}
+
+#[test]
+fn fuzz_json_changes() {
+    let debezium = r#"{"schema":{"fields":[{"field":"after","fields":[{"field":"id","type":"int32"},
+        {"field":"p","name":"org.apache.kafka.connect.data.Decimal","parameters":{"scale":"2"}},
+        {"field":"t","name":"io.debezium.time.MicroTimestamp"}]}]},"payload":{"before":{"id":1},
+        "after":{"id":2,"p":"BOI=","t":1700000000000000},"source":{"table":"t"},"op":"u"}}"#;
+    let canal = r#"{"data":[{"id":"1","v":"1.5","d":"2024-01-31 10:00:00"}],"old":[{"id":"2"}],
+        "mysqlType":{"id":"int(11)","v":"decimal(5,2)","d":"datetime"},"pkNames":["id"],
+        "table":"t","type":"UPDATE"}"#;
+    let formats = ["debezium", "canal"].map(|format| options(json!({"format": format})));
+    fuzz(&[[debezium.into(), canal.into(), br#"{"id":2}"#.into()]], |[debezium, canal, key]| {
+        let read = |options, value: &[u8]| {
+            let messages = [Some(value), None].map(|value| Message { key: Some(key), value });
+            outcome(&decoder(options, None)?.decode(&messages)?)
+        };
+        read(&formats[0], debezium).and(read(&formats[1], canal))
+    });
+}
+
+/// Serves a registry that knows one schema, with the id 1, and gives its URL.
+fn registry(format: &str, schema: &str) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let known = json!({"schemaType": format.to_uppercase(), "schema": schema}).to_string();
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            for request in BufReader::new(&stream).lines().map_while(Result::ok) {
+                let (status, body) = match request.strip_prefix("GET /schemas/ids/") {
+                    Some("1 HTTP/1.1") => ("200 OK", known.as_str()),
+                    Some(_) => ("404 Not Found", r#"{"error_code": 40403}"#),
+                    None => continue,
+                };
+                let reply =
+                    format!("HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                (&stream).write_all(reply.as_bytes()).unwrap();
+            }
+        }
+    });
+    url
+}
+
+fn framed(format: &str, schema: &str, good: &[u8]) {
+    let settings = json!({"format": format, "key": ["id"], "registry": registry(format, schema)});
+    let options = options(settings);
+    let mut decoder = BinaryDecoder::new(&options, None).unwrap();
+    fuzz(&[[good.into()]], |[bytes]| {
+        let tombstone = Message { key: Some(bytes), value: None };
+        between(&mut decoder, good, tombstone).ok();
+        between(&mut decoder, good, bytes[..].into())
+    });
+}
+
+#[test]
+fn fuzz_avro_messages() {
+    framed("avro", AVRO_SCHEMA, &[b"\0\0\0\0\x01", AVRO_RECORD].concat());
+}
+
+#[test]
+fn fuzz_protobuf_messages() {
+    framed("protobuf", PROTO_SCHEMA, &[b"\0\0\0\0\x01\x02\0", PROTO_RECORD].concat());
+}
+
+#[test]
+fn fuzz_avro_files() {
+    let schema = apache_avro::Schema::parse_str(AVRO_SCHEMA).unwrap();
+    let record: Avro = apache_avro::from_avro_datum(&schema, &mut &*AVRO_RECORD, None).unwrap();
+    let samples = ["null", "deflate", "snappy"].map(|codec| {
+        let writer = apache_avro::Writer::builder().schema(&schema).writer(Vec::new());
+        let mut writer = writer.codec(codec.parse().unwrap()).marker([7; 16]).build();
+        writer.extend([record.clone(), record.clone()]).unwrap();
+        [writer.into_inner().unwrap()]
+    });
+    let options = options(json!({"format": "avro"}));
+    fuzz(&samples, |[bytes]| {
+        let mut file = RecordFile::open(&bytes[..], Format::Avro)?;
+        let mut decoder = BinaryDecoder::new(&options, None)?;
+        while let Some(block) = file.next_block()? {
+            outcome(&decoder.decode_records(file.schema(), &block.records())?)?;
+        }
+        Ok(())
+    });
 }

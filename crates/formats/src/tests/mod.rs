@@ -4,6 +4,7 @@ mod changes;
 mod csv;
 mod fuzz;
 mod json;
+mod random;
 
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use lakefeed_project::{ColumnType, Format};

@@ -1,6 +1,5 @@
 //! The lake against a plain model of it, on storage that fails.
 
-mod faulty;
 mod indexes;
 mod power;
 mod simulation;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use arrow::array::AsArray;
 use futures::TryStreamExt;
 use lakefeed_lake::*;
+use lakefeed_testing::Faulty;
 use object_store::ObjectStoreExt;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use tempfile::TempDir;
 
-use crate::faulty::Faulty;
 use crate::power::VolatileDisk;
 use crate::*;
 

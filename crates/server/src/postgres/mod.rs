@@ -5,6 +5,8 @@
 
 mod catalog;
 mod failure;
+#[cfg(test)]
+mod fuzz;
 mod literals;
 mod login;
 mod parameters;

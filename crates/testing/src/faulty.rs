@@ -1,3 +1,5 @@
+//! A store that fails on request.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 

@@ -1,0 +1,67 @@
+//! Mutated messages from a client.
+
+use anyhow::{Context, Result, ensure};
+use bytes::BytesMut;
+use lakefeed_testing::fuzz;
+use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Frontend, ProtocolVersion};
+
+use super::catalog::is_about_catalog;
+use super::parameters::{Parameter, count, with_casts};
+use super::statement::Statement;
+use crate::sql_text::{count_operators, pieces, split_statements};
+
+/// A type's OID, and a value as text and in binary.
+const PARAMETERS: [(u32, &str, &[u8]); 8] = [
+    (20, "-7", b"\0\0\0\0\0\0\0\x07"),
+    (701, "1.5", b"\x3f\xf8\0\0\0\0\0\0"),
+    (1700, "1.25e-3", b"\0\x03\0\x01\x40\0\0\x02\0\x01\x09\x29\x1a\x2c"),
+    (1082, "2024-01-31 +01", b"\0\0\x22\x5c"),
+    (1083, "10:00:00+01", b"\0\0\0\x08\x61\xc4\x68\0"),
+    (1114, "2024-01-31 10:00:00Z", b"\0\x02\xb3\x39\xe1\x5f\xe8\0"),
+    (1186, "1 day -02:00:00", b"\0\0\0\0\0\0\0\x01\0\0\0\x02\0\0\0\x03"),
+    (2950, "61616161-6161-6161-6161-616161616161", b"aaaaaaaaaaaaaaaa"),
+];
+
+fn message(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
+    [&[tag][..], &(body.len() as u32 + 4).to_be_bytes(), &body].concat()
+}
+
+fn decode(bytes: &[u8]) -> Result<Frontend> {
+    let mut context = DecodeContext::new(ProtocolVersion::PROTOCOL3_0);
+    (context.awaiting_frontend_ssl, context.awaiting_frontend_startup) = (false, false);
+    Frontend::decode(&mut BytesMut::from(bytes), &context)?.context("it is cut short")
+}
+
+#[test]
+fn fuzz_postgres_port() {
+    let sql = "select $1, E'a\\'b', $$;$$, \"é\" /* c */ from pg_class; show time zone -- d\n";
+    let samples = PARAMETERS.into_iter().flat_map(|(oid, text, binary)| {
+        let parse = message(b'P', &[b"s\0", sql.as_bytes(), b"\0\0\x01", &oid.to_be_bytes()]);
+        [(0, text.as_bytes()), (1, binary)].map(|(format, value)| {
+            let (head, length) = ([0, 1, 0, format, 0, 1], (value.len() as u32).to_be_bytes());
+            [parse.clone(), message(b'B', &[b"\0s\0", &head, &length, value, b"\0\0"])]
+        })
+    });
+    fuzz(&Vec::from_iter(samples), |[parse, bind]| {
+        let (Frontend::Parse(parse), Frontend::Bind(bind)) = (decode(parse)?, decode(bind)?) else {
+            anyhow::bail!("it is another message");
+        };
+        let sql = parse.query.as_str();
+        assert_eq!(pieces(sql).map(|(_, text)| text).collect::<String>(), sql);
+        assert!(count_operators(sql) <= sql.len());
+        let (whole, rest) = split_statements(sql);
+        for statement in whole.into_iter().chain(rest) {
+            is_about_catalog(statement);
+            Statement::parse(statement)?;
+        }
+        let is_binary = bind.parameter_format_codes.first() == Some(&1);
+        let values = parse.type_oids.iter().zip(&bind.parameters);
+        let parameters =
+            values.map(|(oid, value)| Parameter::decode(*oid, is_binary, value.as_deref()));
+        let parameters = parameters.collect::<Result<Vec<_>>>()?;
+        ensure!(count(sql) <= parameters.len(), "a parameter is missing");
+        assert_eq!(count(&with_casts(sql, &parameters)), count(sql));
+        Ok(())
+    });
+}
