@@ -1,5 +1,6 @@
 """The `files` source: formats, growing and rewritten files, folders, and what it sets aside."""
 
+import bz2
 import gzip
 import io
 import json
@@ -281,3 +282,37 @@ def test_canal_names_its_own_key_and_types(project):
     project.write_jsonl("data/a.jsonl", [message | table for message in messages])
     project.run_once()
     assert stored(project, "select id, price from t order by id") == [(1, 1.25), (3, 2.5)]
+
+
+def test_a_file_without_a_header_does_not_lose_its_first_record(project):
+    source(project)
+    project.write("data/a.csv", "1,ada\n2,grace\n")
+    project.run_once()
+    [(_, reason)] = project.rows(LETTERS)
+    assert "`1,ada`, looks like a record; set `header: false`" in reason
+    source(project, header=False, columns={"id": "int", "name": "varchar"})
+    project.run("dead-letters", "replay")
+    project.run_once()
+    assert project.rows(IDS) == rows(1, 2)
+    assert project.rows(LETTERS) == []
+
+
+def test_a_file_that_is_no_text_is_one_dead_letter(project):
+    source(project, "data/*")
+    project.write("data/a.csv.bz2", bz2.compress(b"id\n1\n"))
+    project.write("data/b.csv", parquet({"id": [1]}))
+    project.run_once()
+    assert project.rows(LETTERS) == [
+        ("data/a.csv.bz2", "it is compressed with bzip2; use gzip or zstd"),
+        ("data/b.csv", "it is Parquet; set `format: parquet`"),
+    ]
+
+
+def test_short_records_with_many_different_keys_are_read_in_pieces(project):
+    source(project)
+    records = [{"id": id, f"k{id % 200}": 1} for id in range(60_000)]
+    records[-2]["id"] = "text"
+    project.write_jsonl("data/a.jsonl", records)
+    project.run_once()
+    assert project.rows("select count(*), count(distinct id), sum(k7) from ods.t") == [(59_999, 59_999, 300)]
+    assert project.value("select position from system.dead_letters") == "data/a.jsonl:59999"

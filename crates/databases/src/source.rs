@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use lakefeed_project::{DatabaseSource, Mode};
-use lakefeed_sources::{Feed, Problem, Source, SourceError, Start};
+use lakefeed_sources::{Change, Feed, Preview, Problem, Source, SourceError, Start};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 
@@ -110,6 +110,15 @@ impl<D: Driver> Source for Database<D> {
         self.problems(start).await.unwrap_or_else(|error| {
             vec![Problem { message: format!("{error:#}"), hint: None, warning: false }]
         })
+    }
+
+    async fn preview(&self, start: &Start) -> Result<Preview> {
+        let define = |target: Selected| {
+            let action = Layout::of(&target.tables, &target.options).ok()?.define();
+            Some(Change { table: target.name, action })
+        };
+        let changes = self.select(start)?.find().await?.into_iter().filter_map(define).collect();
+        Ok(Preview { has_every_column: true, ..Preview::of(changes) })
     }
 
     async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError> {

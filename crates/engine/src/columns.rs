@@ -7,7 +7,6 @@ use arrow::array::{
     Array, ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray,
     TimestampMicrosecondArray,
 };
-use arrow::json::writer::{LineDelimited, WriterBuilder};
 
 use crate::calendar::Time;
 
@@ -75,10 +74,7 @@ impl<'a, T> Columns<'a, T> {
 
 /// Each row as a JSON object.
 pub(crate) fn json_rows(batch: &RecordBatch) -> Result<Vec<String>> {
-    let mut writer =
-        WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
-    writer.write(batch)?;
-    Ok(String::from_utf8(writer.into_inner())?.lines().map(str::to_owned).collect())
+    lakefeed_ingest::json_rows(batch, true)
 }
 
 /// A name as SQL reads it back, whatever its letters.

@@ -10,7 +10,7 @@ use crate::time::{Moment, is_ambiguous_date};
 use crate::types::DOUBLE_DIGITS;
 
 /// Fields of a table at all depths.
-pub const MOST_FIELDS: usize = 2000;
+pub(crate) const MOST_FIELDS: usize = 2000;
 const DEEPEST_NESTING: usize = 32;
 /// Amounts have no more decimals than this. Long fractions are printed doubles.
 const AMOUNT_SCALE: i64 = 9;
@@ -273,9 +273,10 @@ impl Node {
         };
         let is_time = self.is_dated() || self.kind == Kind::Time;
         let advice = match spelling_advice(text.trim_ascii()) {
-            _ if is_time && Number::parse(text).is_some() => {
-                "; declare the column, and say under `epochs` what the number counts"
-            }
+            _ if is_time && Number::parse(text).is_some() => match self.fixed {
+                true => "; say under `epochs` what the number counts, such as `ms` or `excel`",
+                false => "; declare the column, and say under `epochs` what the number counts",
+            },
             Some(advice) if self.kind != Kind::Text => &format!("; {advice}"),
             _ if self.fixed => "",
             _ => "; the type comes from other records, and `columns` can declare another",

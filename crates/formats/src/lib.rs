@@ -31,7 +31,6 @@ pub use binary::file::{Block, RecordFile, is_avro_container};
 pub use binary::{BinaryDecoder, Registry, RegistryUnavailable};
 pub use decoder::{DecodeOptions, Decoded, Decoder, Message, Output, Reject, decoder};
 pub use framing::{Framing, Split};
-pub use infer::MOST_FIELDS;
 pub use json::write::{LosslessJson, write_json};
 pub use lakefeed_project::normalize_name as column_name;
 pub use names::ColumnNames;

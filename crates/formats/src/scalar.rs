@@ -8,10 +8,13 @@ use lakefeed_project::{EpochUnit, Format};
 use crate::column::Column;
 use crate::number::{Number, POWERS, Short, plain_spelling, twos_complement};
 use crate::shape::{Kind, Spelling};
-use crate::time::{DAY_MICROS, Moment, time_of_day};
+use crate::time::{DAY_MICROS, Moment, serial_micros, time_of_day};
 
 /// The years 1 to 9999. A count outside them was written in another unit.
 const PLAUSIBLE_MICROS: std::ops::Range<i64> = -62_135_596_800_000_000..253_402_300_800_000_000;
+
+/// The serial numbers of the years 1970 to 2099. Days since 1970 get there only in 2040.
+const LIKELY_SERIALS: std::ops::Range<f64> = 25_569.0..73_051.0;
 
 /// How a source spells its values.
 #[derive(Clone, Debug)]
@@ -21,6 +24,8 @@ pub(crate) struct Style {
     pub date_format: Option<String>,
     /// `None` if nothing tells which mark is the decimal one.
     pub decimal_comma: Option<bool>,
+    /// A spreadsheet may have written it, and then writes a date as a number.
+    pub has_serial_dates: bool,
 }
 
 impl Style {
@@ -95,7 +100,7 @@ impl Column<'_> {
         self.push_int(value.to_bits() as i64);
     }
 
-    /// A time as a count of some unit, which must be known: its size is no guide.
+    /// A time as a count of some unit. Its size is no guide to seconds or their fractions.
     fn push_count(&mut self, number: &Number, style: &Style) -> Option<()> {
         let debezium = style.format == Format::Debezium;
         let unit = match (self.kind, self.node.unit) {
@@ -106,15 +111,34 @@ impl Column<'_> {
             (Kind::Date | Kind::Time | Kind::Timestamp | Kind::Instant, Some(unit)) => unit,
             (Kind::Time, None) if debezium && self.node.fixed => EpochUnit::Us,
             (Kind::Timestamp | Kind::Instant, None) if debezium && self.node.fixed => EpochUnit::Ms,
+            (Kind::Date | Kind::Timestamp | Kind::Instant, None)
+                if self.node.fixed
+                    && style.has_serial_dates
+                    && LIKELY_SERIALS.contains(&number.nearest_double()?) =>
+            {
+                EpochUnit::Excel
+            }
+            (Kind::Date, None) if self.node.fixed => {
+                return self.push_moment(Moment::compact(number.integer()?)?, style);
+            }
             _ => return None,
         };
-        let nanos = number.unscaled(38, unit.digits_to_nanos())?;
-        let micros = i64::try_from(nanos.div_euclid(1000)).ok()?;
+        let in_micros = |digits| i64::try_from(number.unscaled(38, digits)?.div_euclid(1000)).ok();
+        let micros = match unit {
+            EpochUnit::S => in_micros(9),
+            EpochUnit::Ms => in_micros(6),
+            EpochUnit::Us => in_micros(3),
+            EpochUnit::Ns => in_micros(0),
+            EpochUnit::Days => number.integer()?.checked_mul(DAY_MICROS),
+            EpochUnit::Excel => serial_micros(number.nearest_double()?, self.kind != Kind::Time),
+        }?;
         if self.kind == Kind::Time {
             return (0..DAY_MICROS).contains(&micros).then(|| self.push_int(micros));
         }
         // Debezium counts a wall-clock value as if it were in UTC.
-        let offset_seconds = (!debezium || self.kind == Kind::Instant).then_some(0);
+        let is_wall_clock = matches!(unit, EpochUnit::Days | EpochUnit::Excel)
+            || (debezium && self.kind != Kind::Instant);
+        let offset_seconds = (!is_wall_clock).then_some(0);
         let moment = Moment { micros, has_clock: true, offset_seconds, finer: false };
         PLAUSIBLE_MICROS.contains(&micros).then(|| self.push_moment(moment, style))?
     }
@@ -189,7 +213,10 @@ impl Column<'_> {
             Kind::Date | Kind::Timestamp | Kind::Instant => match style.moment(text, fixed) {
                 Some(moment) => self.push_moment(moment, style)?,
                 None if style.format == Format::Canal && is_zero_date(text) => self.push_null(),
-                None => self.push_count(&Number::parse(text)?, style)?,
+                None => {
+                    let plain = plain_spelling(text, style.has_decimal_comma(), false)?;
+                    self.push_count(&Number::parse(&plain)?, style)?
+                }
             },
             _ => return self.push_digits(text, style),
         }

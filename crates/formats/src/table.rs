@@ -45,6 +45,7 @@ impl TableDecoder {
             timezone: source.timezone,
             date_format: decoding.date_format.clone(),
             decimal_comma: None,
+            has_serial_dates: false,
         };
         Ok(Self { name: table.into(), root, options, style, nulls: decoding.nulls.clone() })
     }
@@ -63,6 +64,16 @@ impl TableDecoder {
         self.decode(&self.root.fields(), records, &self.style.clone(), &json::read_record)
     }
 
+    /// Roughly what each row will take, judged by a sample. A field takes room in every row, so
+    /// short records with many different keys grow manifold.
+    pub fn json_row_bytes<'a>(&self, records: impl ExactSizeIterator<Item = &'a [u8]>) -> usize {
+        const SAMPLE_RECORDS: usize = 256;
+        let (mut root, step) = (self.root.clone(), records.len() / SAMPLE_RECORDS + 1);
+        let sample: Vec<_> = records.step_by(step).collect();
+        rows::decode(&mut root, &sample, &self.style, &json::read_record);
+        root.size() * size_of::<i64>()
+    }
+
     /// Fields meet columns by the names in the dialect's header.
     pub fn csv(&mut self, dialect: &Dialect, records: &[&[u8]]) -> Decoded {
         let before = self.root.fields();
@@ -78,6 +89,7 @@ impl TableDecoder {
         let style = Style {
             format: Format::Csv,
             decimal_comma: dialect.decimal_comma,
+            has_serial_dates: true,
             ..self.style.clone()
         };
         let nulls = self.nulls.clone();

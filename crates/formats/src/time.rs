@@ -58,6 +58,14 @@ impl Moment {
         Some(Self { micros, has_clock: !rest.is_empty(), offset_seconds, finer })
     }
 
+    /// Reads a number such as 20240131.
+    pub fn compact(number: i64) -> Option<Self> {
+        let number =
+            u32::try_from(number).ok().filter(|it| (10_000_000..100_000_000).contains(it))?;
+        let micros = days(number / 10_000, number / 100 % 100, number % 100)? * DAY_MICROS;
+        Some(Self { micros, has_clock: false, offset_seconds: None, finer: false })
+    }
+
     /// Reads the form that the settings name, alone or followed by a clock.
     pub fn in_form(text: &[u8], form: &str) -> Option<Self> {
         let text = std::str::from_utf8(text).ok()?;
@@ -83,7 +91,16 @@ impl Moment {
         // Without this, a version such as 1.2.3 would be a day in the year 1.
         let year_1000 = NaiveDate::from_ymd_opt(1000, 1, 1)?.and_hms_opt(0, 0, 0)?.and_utc();
         let plausible = |moment: &Self| moment.micros >= year_1000.timestamp_micros();
-        DATE_FORMS.iter().find_map(|form| Self::in_form(text, form).filter(plausible))
+        // Trying a form is slow, and the mark after the first number rules most of them out.
+        let mark = *text.iter().find(|byte| !byte.is_ascii_digit())?;
+        let may_fit = |form: &&&str| match text[0].is_ascii_digit() {
+            true => form.as_bytes()[2] == mark || form.starts_with("%d %B"),
+            false => form.starts_with("%B"),
+        };
+        DATE_FORMS
+            .iter()
+            .filter(may_fit)
+            .find_map(|form| Self::in_form(text, form).filter(plausible))
     }
 
     /// A value without an offset is taken to be in `zone`. Where the clocks go back it is the
@@ -123,11 +140,25 @@ pub(crate) fn time_of_day(text: &[u8]) -> Option<i64> {
     Some((micros - i64::from(offset) * SECOND_MICROS).rem_euclid(DAY_MICROS))
 }
 
+/// A spreadsheet's count of days, to its own precision of milliseconds. `has_date` counts from 1970.
+pub(crate) fn serial_micros(serial: f64, has_date: bool) -> Option<i64> {
+    const SERIAL_OF_1970: f64 = 25_569.0;
+    // Excel counts a 29 February 1900, so spreadsheets disagree about the days before it.
+    const FIRST_AGREED: f64 = 61.0;
+    let days = if has_date {
+        (serial >= FIRST_AGREED).then_some(serial - SERIAL_OF_1970)?
+    } else {
+        serial
+    };
+    ((days * (DAY_MICROS / 1000) as f64).round() as i64).checked_mul(1000)
+}
+
 /// Whether it is a date such as `01/02/2024`, where day and month could be either way round.
 pub(crate) fn is_ambiguous_date(text: &[u8]) -> bool {
-    ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%B-%y"]
+    let forms = ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d-%B-%y"];
+    forms
         .iter()
-        .any(|form| Moment::in_form(text, form).is_some())
+        .any(|form| text.contains(&form.as_bytes()[2]) && Moment::in_form(text, form).is_some())
 }
 
 #[inline(always)]

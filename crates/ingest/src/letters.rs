@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{TimestampMicrosecondType, UInt64Type};
-use arrow::json::LineDelimitedWriter;
+use arrow::json::writer::{LineDelimited, WriterBuilder};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lakefeed_lake::{ROW_ID, Snapshot};
 use lakefeed_sources::DeadLetter;
@@ -94,10 +94,10 @@ pub(crate) fn each_letter(
     Ok(())
 }
 
-/// One JSON object for each row.
-pub(crate) fn rows_as_json(rows: &RecordBatch) -> Result<Vec<String>> {
-    let mut writer = LineDelimitedWriter::new(Vec::new());
+/// Each row as a JSON object, with or without its NULLs.
+pub fn json_rows(rows: &RecordBatch, with_nulls: bool) -> Result<Vec<String>> {
+    let builder = WriterBuilder::new().with_explicit_nulls(with_nulls);
+    let mut writer = builder.build::<_, LineDelimited>(Vec::new());
     writer.write(rows)?;
-    writer.finish()?;
     Ok(String::from_utf8(writer.into_inner())?.lines().map(String::from).collect())
 }

@@ -21,7 +21,7 @@ mod table;
 mod transaction;
 
 pub use ingest::{Counts, Ingest, Prepared};
-pub use letters::DEAD_LETTERS;
+pub use letters::{DEAD_LETTERS, json_rows};
 pub use memo::{holds, lagging, remains, source_state};
 pub use replay::{Letters, read_again, stored_letters};
 pub use rewind::{Rewind, origins, rewind, set_origins};

@@ -31,9 +31,13 @@ impl Position {
         Self { cluster_id, topic: name, topic_id: id, offsets, share, handed: Handed::default() }
     }
 
+    /// An id that a broker did not give proves nothing: topics have had one since Kafka 2.8.
     pub fn is_in(&self, topic: &Topic) -> bool {
-        (&self.cluster_id, &self.topic, &self.topic_id)
-            == (&topic.cluster_id, &topic.name, &topic.id)
+        let is_missing = |id: &str| id.bytes().all(|digit| digit == b'A');
+        let agree = |old: &str, new: &str| old == new || is_missing(old) || is_missing(new);
+        self.topic == topic.name
+            && agree(&self.cluster_id, &topic.cluster_id)
+            && agree(&self.topic_id, &topic.id)
     }
 
     /// Where to go on reading. Every gap is an error unless it is among the `accepted`.
@@ -87,7 +91,11 @@ impl Position {
                 }
             }
         }
-        if losses.is_empty() { Ok(self) } else { Err(gap(losses.join("; "), &tokens)) }
+        if losses.is_empty() {
+            Ok(Self::new(topic, self.offsets))
+        } else {
+            Err(gap(losses.join("; "), &tokens))
+        }
     }
 }
 
@@ -120,6 +128,14 @@ mod tests {
     #[test]
     fn a_new_partition_starts_at_zero() {
         assert_eq!(resume(&[20], "a", &[]), Ok(vec![20, 0]));
+    }
+
+    #[test]
+    fn a_topic_that_gains_an_id_in_an_upgrade_is_the_same_topic() {
+        let position = Position::new(&topic("AAAAAAAAAAAAAAAAAAAAAA"), [(0, 15)].into());
+        let extent = Extent { beginnings: [(0, 10)].into(), ends: [(0, 20)].into() };
+        let resumed = position.resume(&topic("b"), &extent, &[]).unwrap();
+        assert_eq!((resumed.offsets[&0], resumed.is_in(&topic("c"))), (15, false));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use lakefeed_formats::{DecodeOptions, Registry};
 use lakefeed_project::{Format, KafkaSource as Settings, Project, SourceSettings};
 use lakefeed_sources::{
-    Committed, DeadLetter, Delivery, Feed, Problem, Source, SourceError, Start, on_thread,
+    Committed, DeadLetter, Delivery, Feed, Preview, Problem, Source, SourceError, Start, on_thread,
 };
 use parking_lot::Mutex;
 use rdkafka::consumer::CommitMode;
@@ -106,6 +106,10 @@ impl Source for KafkaSource {
             on_thread(THREAD, move || vec![source.check_topic(&start), source.check_registry()]);
         let results = results.await.unwrap_or_else(|error| vec![Err(error.into())]);
         results.into_iter().filter_map(Result::err).map(Problem::from).collect()
+    }
+
+    async fn preview(&self, start: &Start) -> Result<Preview> {
+        Ok(Preview::of(start.declare(&self.0.options)))
     }
 
     async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError> {

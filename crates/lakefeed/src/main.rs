@@ -14,6 +14,7 @@ mod template;
 mod tidy;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -46,7 +47,9 @@ fn perform(Cli { options, action }: Cli) -> Result<Outcome> {
     // Never dropped, since that would wait for reads that nobody needs any more.
     let runtime: &Runtime = Box::leak(Box::new(runtime));
     let report = match action {
-        Action::Init { folder } => template::init(&options.directory.join(folder))?,
+        Action::Init { folder } => {
+            template::init(&options.directory.join(folder).components().collect::<PathBuf>())?
+        }
         Action::Demo(demo) => runtime.block_on(demo::run(demo, &options.directory))?,
         Action::Run(how) => runtime.block_on(run::run(options.load_project()?, how))?,
         Action::Cluster(role) => runtime.block_on(run::cluster(options.load_project()?, role))?,

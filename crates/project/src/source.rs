@@ -149,7 +149,7 @@ pub struct Decoding {
     pub date_format: Option<String>,
     /// Whether CSV numbers are written as `1.234,5`. By default it is detected.
     pub decimal_comma: Option<bool>,
-    /// For declared time columns that arrive as numbers, what they count since 1970.
+    /// For declared time columns that arrive as numbers, what they count.
     pub epochs: IndexMap<String, EpochUnit>,
     /// For Debezium and Canal, the tables to fill from one stream. Names may hold `*`.
     pub tables: Option<StreamTables>,
@@ -168,18 +168,9 @@ pub enum EpochUnit {
     Ms,
     Us,
     Ns,
-}
-
-impl EpochUnit {
-    /// The power of ten that turns it into nanoseconds.
-    pub fn digits_to_nanos(self) -> u8 {
-        match self {
-            Self::S => 9,
-            Self::Ms => 6,
-            Self::Us => 3,
-            Self::Ns => 0,
-        }
-    }
+    Days,
+    /// A spreadsheet's serial number, which counts days since 1900.
+    Excel,
 }
 
 /// A table without options of its own takes those of the source.

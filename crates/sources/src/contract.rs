@@ -15,6 +15,11 @@ pub trait Source: Send + Sync {
     /// Tests each prerequisite and changes nothing.
     async fn check(&self, start: &Start) -> Vec<Problem>;
 
+    /// What a first read would start with, so that models can be checked before it. Changes nothing.
+    async fn preview(&self, _start: &Start) -> anyhow::Result<Preview> {
+        Ok(Preview::default())
+    }
+
     /// Reads from the stored position until the future is dropped or, with [`Start::once`], to
     /// the source's present end. After an error the loop discards what was left open and calls
     /// this again with the state that was committed.
@@ -75,6 +80,20 @@ impl Start {
             (!schema.fields().is_empty()).then(|| Change { table: table.clone(), action })
         });
         missing.collect()
+    }
+}
+
+/// The first records of a source, or only its tables' columns.
+#[derive(Default)]
+pub struct Preview {
+    pub deliveries: Vec<Delivery>,
+    /// The rest of what the source holds now can bring no other column.
+    pub has_every_column: bool,
+}
+
+impl Preview {
+    pub fn of(changes: Vec<Change>) -> Self {
+        Self { deliveries: vec![Delivery { changes, ..Delivery::default() }], ..Self::default() }
     }
 }
 

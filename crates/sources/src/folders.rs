@@ -18,12 +18,16 @@ pub(crate) struct FolderColumns {
     retyped: Vec<(String, Output)>,
 }
 
+/// The name and value of each such folder, innermost first.
+pub(crate) fn named_folders(path: &str) -> impl Iterator<Item = (&str, &str)> {
+    path.rsplit(std::path::is_separator).skip(1).filter_map(|folder| folder.split_once('='))
+}
+
 impl FolderColumns {
     /// The values are typed as CSV fields are, by a decoder of their own.
     pub fn of(path: &str, decoder: &mut TableDecoder) -> Result<Self> {
-        let folders = path.rsplit(std::path::is_separator).skip(1);
         let mut pairs: Vec<(&str, _)> = Vec::new();
-        for (name, value) in folders.filter_map(|folder| folder.split_once('=')) {
+        for (name, value) in named_folders(path) {
             if !name.is_empty() && pairs.iter().all(|(inner, _)| *inner != name) {
                 pairs.insert(0, (name, percent_decode_str(value).decode_utf8_lossy()));
             }

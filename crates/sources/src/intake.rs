@@ -1,6 +1,7 @@
 //! Decodes the bytes of files and requests into deliveries, and remembers what it learns.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -30,6 +31,9 @@ const AVRO_SCHEMA: &str = "avro ";
 /// Text is judged by so many bytes at its start.
 pub(crate) const SAMPLE_BYTES: usize = 1 << 20;
 
+/// Fewer than these fit in memory however many fields they have.
+const MANY_RECORDS: usize = 16 << 10;
+
 pub(crate) struct Intake {
     pub options: Arc<DecodeOptions>,
     table: TableDecoder,
@@ -46,13 +50,14 @@ pub(crate) struct Intake {
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {
     pub name: &'a str,
-    pub is_file: bool,
+    /// For a file, what its rows are known by.
+    pub origin: Option<&'a str>,
     pub lines_before: u64,
 }
 
 impl Place<'_> {
-    fn origin(&self) -> Option<&str> {
-        self.is_file.then_some(self.name)
+    fn path(&self) -> Option<&str> {
+        self.origin.and(Some(self.name))
     }
 }
 
@@ -100,21 +105,30 @@ impl Intake {
         }
     }
 
-    /// Decodes the records that `split` found in `input`, and says how many were rejected.
+    /// Roughly what the records will take as rows, where that may be far more than their text.
+    pub fn unpacked_bytes(&self, framing: &Framing, input: &[u8], split: &Split) -> usize {
+        let count = split.records.len();
+        if count < MANY_RECORDS || matches!(framing, Framing::Csv(_)) || self.messages.is_some() {
+            return split.consumed;
+        }
+        count * self.table.json_row_bytes(split.records.iter().map(|range| &input[range.clone()]))
+    }
+
+    /// Decodes the records at these places in `input`, and says how many were rejected.
     pub fn add_text(
         &mut self,
         delivery: &mut Delivery,
         framing: &Framing,
         input: &[u8],
-        split: &Split,
+        ranges: &[Range<usize>],
         place: Place,
     ) -> Result<usize> {
-        let records: Vec<&[u8]> = split.records.iter().map(|range| &input[range.clone()]).collect();
-        let decoded = self.in_folders(place.origin(), |intake| intake.decode(framing, &records))?;
+        let records: Vec<&[u8]> = ranges.iter().map(|range| &input[range.clone()]).collect();
+        let decoded = self.in_folders(place.path(), |intake| intake.decode(framing, &records))?;
         let rejected = decoded.rejects.len();
         let (mut counted, mut line) = (0, place.lines_before + 1);
-        delivery.add_decoded(decoded, place.origin(), |index| {
-            let start = split.records[index].start;
+        delivery.add_decoded(decoded, place.origin, |index| {
+            let start = ranges[index].start;
             line += memchr_iter(framing.line_end(), &input[counted..start]).count() as u64;
             counted = start;
             let is_csv = matches!(framing, Framing::Csv(_));
@@ -138,9 +152,9 @@ impl Intake {
         place: Place,
     ) -> Result<usize> {
         let decoded =
-            self.in_folders(place.origin(), |it| it.binary.decode_records(schema, records))?;
+            self.in_folders(place.path(), |it| it.binary.decode_records(schema, records))?;
         let rejected = decoded.rejects.len();
-        delivery.add_decoded(decoded, place.origin(), |index| DeadLetter {
+        delivery.add_decoded(decoded, place.origin, |index| DeadLetter {
             position: format!("{}:{}", place.name, place.lines_before + index as u64 + 1),
             raw: Bytes::copy_from_slice(records[index]),
             context: schema.map(|schema| format!("{AVRO_SCHEMA}{schema}")),
@@ -156,7 +170,7 @@ impl Intake {
         batches: &[RecordBatch],
         place: Place,
     ) -> Result<()> {
-        let decoded = self.in_folders(place.origin(), |intake| {
+        let decoded = self.in_folders(place.path(), |intake| {
             let (mut table, mut all) = (intake.table.clone(), Decoded::default());
             for batch in batches {
                 all.outputs.extend(table.parquet(batch)?.outputs);
@@ -164,7 +178,7 @@ impl Intake {
             intake.table = table;
             Ok(all)
         })?;
-        delivery.add_decoded(decoded, place.origin(), |_| DeadLetter::default());
+        delivery.add_decoded(decoded, place.origin, |_| DeadLetter::default());
         Ok(())
     }
 
@@ -206,17 +220,23 @@ impl Intake {
         }
     }
 
-    /// Decodes dead letters again, each with the header and the folders that it first had.
-    pub fn replay(&mut self, letters: &[DeadLetter]) -> Result<Delivery> {
+    /// Decodes dead letters again, each with its file's header and folders.
+    /// `path_of` gives the file that an origin stands for.
+    pub fn replay<'a>(
+        &mut self,
+        letters: &[DeadLetter],
+        path_of: impl Fn(&str) -> Option<&'a str>,
+    ) -> Result<Delivery> {
         let mut delivery = Delivery::default();
         for alike in letters.chunk_by(|a, b| (&a.origin, &a.context) == (&b.origin, &b.context)) {
             let (origin, context) = (alike[0].origin.as_deref(), alike[0].context.as_deref());
+            let path = origin.and_then(&path_of).or(origin);
             let records: Vec<&[u8]> = alike.iter().map(|letter| &letter.raw[..]).collect();
             let schema = context.and_then(|context| context.strip_prefix(AVRO_SCHEMA));
             if schema.is_some() || matches!(self.options.format(), Format::Avro | Format::Protobuf)
             {
                 let decoded =
-                    self.in_folders(origin, |it| it.binary.decode_records(schema, &records))?;
+                    self.in_folders(path, |it| it.binary.decode_records(schema, &records))?;
                 delivery.add_decoded(decoded, origin, |index| alike[index].clone());
                 continue;
             }
@@ -225,7 +245,7 @@ impl Intake {
                 let settings = &self.options.decoding;
                 dialect.decimal_comma = settings.decimal_comma.or(dialect.decimal_comma);
             }
-            let decoded = self.in_folders(origin, |intake| intake.decode(&framing, &records))?;
+            let decoded = self.in_folders(path, |intake| intake.decode(&framing, &records))?;
             delivery.add_decoded(decoded, origin, |index| alike[index].clone());
         }
         self.save(delivery.checkpoint.insert(Checkpoint::default()));

@@ -9,7 +9,7 @@ mod http;
 mod intake;
 mod thread;
 
-pub use contract::{Problem, Source, SourceError, Start};
+pub use contract::{Preview, Problem, Source, SourceError, Start};
 pub use delivery::{Action, Change, Checkpoint, DeadLetter, Delivery, Scope, SourceState};
 pub use feed::{Committed, Feed, Inbox, Message, Progress};
 pub use files::FilesSource;

@@ -37,7 +37,7 @@ impl SqlError {
 
 impl fmt::Display for SqlError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.place {
+        match self.place.filter(|place| place.line > 0) {
             Some(Place { line, column }) => {
                 write!(f, "line {line}, column {column}: {}", self.message)
             }
@@ -85,7 +85,11 @@ impl From<SqlError> for DataFusionError {
 
 /// The first cause, without the names of the DataFusion rules and layers it passed through.
 fn cause(error: &DataFusionError) -> String {
-    error.find_root().message().into_owned()
+    let message = error.find_root().message();
+    // An argument of the wrong type is first called an internal error, and a bug to report.
+    let start =
+        message.find("No function matches").filter(|_| message.starts_with("Internal error"));
+    message[start.unwrap_or(0)..].replace("\n\t", "\n  ")
 }
 
 /// Why a query that was planned could not be run.

@@ -2,102 +2,21 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-use lakefeed_ingest::Ingest;
 use lakefeed_sources::Progress;
 use lakefeed_sql::ScalarValue;
 
 use super::refuse;
 use crate::columns::Columns;
 use crate::graph::unknown;
-use crate::model::{Rehearsal, base_tables, files, next_interval};
-use crate::pipeline::start;
+use crate::model::{Rehearsal, files, next_interval};
 use crate::query::blame_user;
 use crate::report::counted;
 use crate::sinks::sink_rows;
-use crate::stored::{DEFINITIONS, STANDINGS};
+use crate::stored::STANDINGS;
 use crate::system::{TableRow, snapshots, source_rows, table_rows};
-use crate::{Engine, Outcome, Report, Rows};
+use crate::{Engine, Report, Rows};
 
 impl Engine {
-    pub(super) fn check(&self) -> Result<Report> {
-        let (context, head, mut report) = (&self.context, self.snapshot(), Report::default());
-        let project = self.reload()?;
-        let rehearsal = Rehearsal::new(context, &head, &files(&project))?;
-        let broken = project.broken_models.iter().map(|broken| broken.error.to_string());
-        let faults = rehearsal.faults();
-        broken
-            .chain(faults.values().cloned())
-            .for_each(|fault| report.note(Outcome::Invalid, format!("error: {fault}")));
-
-        for table in
-            base_tables(&head, &DEFINITIONS.all(&head)?).iter().filter_map(|name| head.table(name))
-        {
-            let Some((source, settings)) = context.source_of(table.name()) else { continue };
-            let options = settings.table_options(table.name());
-            let mut trial = context.lake.create_table(table.name(), table.schema())?;
-            if let Err(error) =
-                trial.set_layout(lakefeed_ingest::layout(&options.partition_by, &options.sort_by))
-            {
-                report.note(
-                    Outcome::Invalid,
-                    format!("error: lakefeed.yaml: the source {source}: {error:#}"),
-                );
-            }
-        }
-
-        let mut checks = Vec::new();
-        for (name, settings) in &context.project.settings.sources {
-            let start = start(context, name, &Ingest::new(name, settings, &context.lake), &head)?;
-            checks.extend(
-                context
-                    .sources
-                    .get(name)
-                    .map(|source| async move { (name, source.check(&start).await) }),
-            );
-        }
-        for (name, problems) in context.runtime.block_on(futures::future::join_all(checks)) {
-            for problem in problems {
-                let (outcome, label) = if problem.warning {
-                    (Outcome::Done, "warning")
-                } else {
-                    (Outcome::Failed, "error")
-                };
-                let hint = problem.hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
-                report.note(
-                    outcome,
-                    format!("{label}: the source {name}: {}{hint}", problem.message),
-                );
-            }
-        }
-
-        self.check_sinks(&head, &rehearsal, &mut report);
-
-        let names = rehearsal.graph.order.iter();
-        let unplanned = names
-            .filter(|name| rehearsal.compiled(name).is_none() && !faults.contains_key(*name))
-            .collect_vec();
-        if report.outcome == Outcome::Done {
-            let (sources, models) =
-                (project.settings.sources.len() as u64, project.models.len() as u64);
-            let sinks = match project.settings.sinks.len() {
-                0 => String::new(),
-                count => format!(", {}", counted(count as u64, "sink")),
-            };
-            report.messages.push(format!(
-                "No fault in {}{sinks} and {}.",
-                counted(sources, "source"),
-                counted(models, "model")
-            ));
-            if !unplanned.is_empty() {
-                let count = counted(unplanned.len() as u64, "model");
-                report.messages.push(format!(
-                    "The columns of {count} can be checked once their sources have been read."
-                ));
-            }
-        }
-        Ok(report)
-    }
-
     pub(super) fn select(
         &self,
         sql: &str,
@@ -182,7 +101,9 @@ impl Engine {
 
     pub(super) fn explain(&self, model: &str) -> Result<Report> {
         let head = self.snapshot();
-        let rehearsal = Rehearsal::new(&self.context, &head, &files(self.project()))?;
+        let previews = self.previews(&head, &mut Report::default())?;
+        let rehearsal =
+            Rehearsal::with(&self.context, &head, &files(self.project()), &previews.tables)?;
         let broken = self.project().broken_models.iter().find(|broken| broken.name == model);
         if let Some(fault) =
             rehearsal.faults().remove(model).or(broken.map(|broken| broken.error.to_string()))

@@ -1,5 +1,6 @@
 //! What each command does. All of it blocks, on a thread of the command's own.
 
+mod check;
 mod deploy;
 mod history;
 mod inspect;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use lakefeed_lake::{IdSet, Snapshot};
+use lakefeed_lake::{IdSet, Snapshot, Table};
 
 use super::base_tables;
 use super::job::{Job, Made, Orders, Plan, Plans};
@@ -26,12 +26,25 @@ pub(crate) struct Rehearsal {
 impl Rehearsal {
     /// Of `files` laid over the definitions in `head`.
     pub fn new(context: &Arc<Context>, head: &Snapshot, files: &Definitions) -> Result<Self> {
+        Self::with(context, head, files, &[])
+    }
+
+    /// `expected` are source tables that the lake does not have yet.
+    pub fn with(
+        context: &Arc<Context>,
+        head: &Snapshot,
+        files: &Definitions,
+        expected: &[Table],
+    ) -> Result<Self> {
         let stored = DEFINITIONS.all(head)?;
-        let bases = base_tables(head, &stored);
+        let mut bases = base_tables(head, &stored);
+        bases.extend(expected.iter().map(|table| table.name().to_owned()));
         let graph = Graph::new(&context.project, files, &stored, &bases);
         let units = Unit::all(context, &graph, bases.iter());
-        let emptied =
-            head.tables().map(|table| (table.name().to_owned(), table.only(&IdSet::default())));
+        let emptied = head
+            .tables()
+            .chain(expected)
+            .map(|table| (table.name().to_owned(), table.only(&IdSet::default())));
         let (mut tables, mut keys): (Tables, _) = (emptied.collect(), KEYS.all(head)?);
         let mut results = BTreeMap::new();
         for unit in &units {

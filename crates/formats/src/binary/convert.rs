@@ -26,6 +26,7 @@ impl Conversions {
             timezone: *timezone,
             date_format,
             decimal_comma: Some(false),
+            has_serial_dates: false,
         };
         let epochs = decoding.epochs.iter().map(|(name, unit)| (normalize_name(name), *unit));
         Self { style, epochs: epochs.collect() }

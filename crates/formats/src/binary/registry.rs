@@ -11,8 +11,9 @@ use serde::Deserialize;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MOST_REFERENCES: usize = 1000;
-/// The registry's own code for an unknown schema id. A bare 404 may be a wrong URL or a proxy.
-const SCHEMA_NOT_FOUND: u32 = 40403;
+/// The registry's own codes for an unknown subject, version and schema id. A bare 404 may be a
+/// wrong URL or a proxy.
+const NOT_FOUND: [u32; 3] = [40401, 40402, 40403];
 
 pub struct Registry {
     url: Url,
@@ -66,13 +67,15 @@ impl Registry {
         Ok(Self { url, client: OnceLock::new() })
     }
 
-    /// The schema with this id, or `None` if the registry says that it has none.
+    /// The schema with this id, or `None` if the registry lacks it or one that it refers to.
     pub(crate) fn schema(&self, id: u32) -> Result<Option<Registered>> {
         let Some(entry) = self.entry(&["schemas", "ids", &id.to_string()])? else {
             return Ok(None);
         };
         let mut references = IndexMap::new();
-        self.follow(entry.references, &mut references, &mut Vec::new())?;
+        if !self.follow(entry.references, &mut references, &mut Vec::new())? {
+            return Ok(None);
+        }
         let kind = entry.schema_type.unwrap_or_else(|| "AVRO".into());
         Ok(Some(Registered { kind, text: entry.schema, references }))
     }
@@ -82,12 +85,13 @@ impl Registry {
         self.get(&["subjects"]).map(drop)
     }
 
+    /// Says whether the registry has them all.
     fn follow(
         &self,
         references: Option<Vec<Reference>>,
         found: &mut IndexMap<String, String>,
         seen: &mut Vec<String>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         for Reference { name, subject, version } in references.into_iter().flatten() {
             if seen.contains(&name) {
                 continue;
@@ -97,12 +101,13 @@ impl Registry {
             }
             seen.push(name.clone());
             let entry = self.entry(&["subjects", &subject, "versions", &version.to_string()])?;
-            let entry =
-                entry.with_context(|| format!("the registry lacks {subject} v{version}"))?;
-            self.follow(entry.references, found, seen)?;
+            let Some(entry) = entry else { return Ok(false) };
+            if !self.follow(entry.references, found, seen)? {
+                return Ok(false);
+            }
             found.insert(name, entry.schema);
         }
-        Ok(())
+        Ok(true)
     }
 
     fn entry(&self, path: &[&str]) -> Result<Option<Entry>> {
@@ -121,6 +126,10 @@ impl Registry {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(path);
         }
+        // After a soft delete an id still answers, but the versions that it refers to are hidden.
+        if path.contains(&"versions") {
+            url.query_pairs_mut().append_pair("deleted", "true");
+        }
         let client = match self.client.get() {
             Some(client) => client,
             None => {
@@ -136,7 +145,7 @@ impl Registry {
             return Ok(Some(body));
         }
         match serde_json::from_slice(&body) {
-            Ok(Refusal { error_code: SCHEMA_NOT_FOUND }) => Ok(None),
+            Ok(Refusal { error_code }) if NOT_FOUND.contains(&error_code) => Ok(None),
             _ => bail!("{} answered /{} with {status}", self.describe(), path.join("/")),
         }
     }

@@ -147,7 +147,7 @@ impl Schemas {
         let schema = registry
             .schema(id)
             .context(RegistryUnavailable)?
-            .context("the registry does not have it");
+            .context("the registry does not have it, or a schema that it refers to");
         Ok(match schema.and_then(|schema| registered_layout(self.format, schema, &path)) {
             Ok(layout) => {
                 let layout = self.add(layout, is_key);

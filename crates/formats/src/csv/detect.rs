@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
+
 use super::{Dialect, without_returns};
 use crate::DecodeOptions;
 use crate::framing::line_end;
+use crate::infer::{MOST_FIELDS, quoted};
 use crate::number::{Number, plain_spelling};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -63,7 +66,7 @@ impl Dialect {
         let titles = if has_header && settings.skip_rows.is_none() { titles(&rows) } else { 0 };
         let Some(first) = rows.get(titles) else { return (dialect, text.len()) };
         if titles > 0 {
-            let title = crate::infer::quoted(rows[0].line);
+            let title = quoted(rows[0].line);
             tracing::info!("{}: passed over {title} above the header", options.table);
         }
         let data = &rows[titles + usize::from(has_header)..];
@@ -82,6 +85,25 @@ impl Dialect {
         names.resize(names.len().max(first.cells.len()), String::new());
         dialect.header = distinct(&names);
         (dialect, start)
+    }
+
+    /// Refuses a header that cannot name columns, or that would swallow a record.
+    pub fn check_header(&self, options: &DecodeOptions) -> Result<()> {
+        let is_text = str::from_utf8(&self.header_line).is_ok_and(|line| !line.contains('\0'));
+        ensure!(is_text, "the header is not UTF-8; for a file, set `encoding`");
+        ensure!(self.header.len() <= MOST_FIELDS, "it has over {MOST_FIELDS} columns");
+        // Whole numbers and dates after a name are the columns of a pivot table.
+        let is_fraction =
+            |name: &String| name.contains('.') && Number::parse(name.as_bytes()).is_some();
+        let is_record = self.header.first().is_some_and(|first| is_value(first))
+            || self.header.iter().any(is_fraction);
+        ensure!(
+            !is_record || options.decoding.header.is_some(),
+            "its first line, {}, looks like a record; set `header: false` and name the fields \
+             under `columns`, or `header: true` if these are names",
+            quoted(&self.header_line)
+        );
+        Ok(())
     }
 
     fn sample<'a>(&self, text: &'a [u8], mut start: usize) -> Vec<Row<'a>> {
@@ -131,12 +153,14 @@ fn titles(rows: &[Row]) -> usize {
     };
     let titles = rows.iter().take_while(is_title).count();
     // A row with numbers or dates is data, so the narrow row above it was the header after all.
-    let is_value =
-        |cell: &String| cell.contains(char::is_numeric) && !cell.contains(char::is_alphabetic);
     match rows.get(titles) {
-        Some(header) if !header.cells.iter().any(is_value) => titles,
+        Some(header) if !header.cells.iter().any(|cell| is_value(cell)) => titles,
         _ => 0,
     }
+}
+
+fn is_value(cell: &str) -> bool {
+    cell.contains(char::is_numeric) && !cell.contains(char::is_alphabetic)
 }
 
 /// `Some(true)` if some cell is a number only with a decimal comma, and none only with a point.

@@ -102,3 +102,26 @@ fn headers_may_be_missing_empty_or_repeated() {
     let expected = ["column_1 bigint, a bigint, a_2 bigint", "0|1|2"];
     check(json!({"format": "csv"}), &[",a,a\n0,1,2\n"], &expected);
 }
+
+#[test]
+fn a_declared_date_takes_a_spreadsheets_serial_number() {
+    let columns = json!({"day": "date", "at": "timestamp"});
+    let text = "day,at\n45322,45322.4166666667\n20240131,45322\n19753,45322\n45322.5,45322\n";
+    check(
+        json!({"format": "csv", "columns": columns}),
+        &[text],
+        &[
+            "day date, at timestamp",
+            "2024-01-31|2024-01-31T10:00:00",
+            "2024-01-31|2024-01-31T00:00:00",
+            "#2 field `day`: expected date, found `19753`; say under `epochs`...",
+            "#3 field `day`: expected date, found `45322.5`...",
+        ],
+    );
+    check(
+        json!({"format": "csv", "columns": columns, "epochs": {"day": "days", "at": "excel"}}),
+        &["day;at\n19753;19753,5\n0;60\n"],
+        &["day date, at timestamp", "2024-01-31|1954-01-29T12:00:00", "#1 field `at`..."],
+    );
+    check(json!({"columns": {"day": "date"}}), &[r#"{"day": 45322}"#], &["#0 field `day`..."]);
+}

@@ -152,7 +152,7 @@ fn declared_types_convert_only_what_json_carries_as_text() {
             "#2 field `n`: expected int, found the number `2147483648`",
             "#3 field `price`: expected decimal(5,2), found the number `1.005`",
             "#4 field `price`: expected decimal(5,2), found the number `1000`",
-            "#5 field `at`: expected timestamp, found the number `1700000000`; declare the column, and say under `epochs`...",
+            "#5 field `at`: expected timestamp, found the number `1700000000`; say under `epochs`...",
             "#6 field `tags`: a key appears twice",
         ],
     );

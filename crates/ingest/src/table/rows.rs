@@ -21,7 +21,7 @@ use super::{TableWork, Tick};
 use crate::INGESTED_AT;
 use crate::columns::{ensure_fits, with_declared};
 use crate::keyed::{Effect, Keying};
-use crate::letters::{DECODED_DELETE, DECODED_PART, DECODED_ROW, rows_as_json};
+use crate::letters::{DECODED_DELETE, DECODED_PART, DECODED_ROW, json_rows};
 use crate::piece::{Piece, extend, value_at};
 
 /// Smaller batches wait for the next ones, as the fixed cost of each outweighs a copy.
@@ -195,7 +195,8 @@ impl TableWork {
         let mut values = take_record_batch(rows, &positions)?;
         values.remove_column(rows.schema_ref().index_of(INGESTED_AT)?);
         let mut next_row = 0;
-        for (index, (row, json)) in rejected.into_iter().zip(rows_as_json(&values)?).enumerate() {
+        for (index, (row, json)) in rejected.into_iter().zip(json_rows(&values, false)?).enumerate()
+        {
             let is_null = |name: &&String| rows.column_by_name(name).is_none_or(|c| c.is_null(row));
             let left_out = unchanged.iter().find(|(_, mask)| mask.value(row)).map(|(name, _)| name);
             let (field, reason) = match self.memo.key.iter().find(is_null) {

@@ -1,15 +1,15 @@
 //! What is remembered of each file.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
-use std::io::{self, BufRead, BufReader};
+use std::fs::Metadata;
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::listing::Found;
 use crate::{DeadLetter, SourceState};
 
 const PREFIX: &str = "file:";
@@ -21,22 +21,35 @@ pub(super) const WHOLE_FILE: &str = "file";
 pub(super) struct Stamp {
     pub size: u64,
     pub inode: u64,
-    changed_nanos: i64,
+    pub changed_nanos: i64,
+    /// Tells the file from a later one that is given its inode. Not every file system has it.
+    created_nanos: Option<u64>,
 }
 
 impl Stamp {
     pub fn of(file: &Metadata) -> Self {
         let changed_nanos =
             file.ctime().wrapping_mul(1_000_000_000).wrapping_add(file.ctime_nsec());
-        Self { size: file.len(), inode: file.ino(), changed_nanos }
+        let created = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let created_nanos = created.map(|since| since.as_nanos() as u64);
+        Self { size: file.len(), inode: file.ino(), changed_nanos, created_nanos }
+    }
+
+    /// The same for all versions and names of one file.
+    pub fn identity(&self) -> (u64, Option<u64>) {
+        (self.inode, self.created_nanos)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Entry {
-    /// The version of the file that was read to its end.
+    /// The version of the file that was last read, and whether to its end.
     pub stamp: Option<Stamp>,
+    pub is_complete: bool,
+    /// What its rows are known by, if a rename has made that differ from its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
     /// The bytes that were read. In a text file they are counted after decompression.
     pub offset: u64,
     pub checksum: u32,
@@ -75,15 +88,19 @@ impl Entry {
     }
 
     /// The entry of a file that was read whole.
-    pub fn of_whole(file: &Found, handle: &File) -> io::Result<Self> {
-        let mut entry = Self { stamp: Some(file.stamp), ..Self::default() };
-        let mut bytes = BufReader::with_capacity(1 << 18, handle);
+    pub fn of_whole(content: impl Read) -> io::Result<Self> {
+        let mut entry = Self { is_complete: true, ..Self::default() };
+        let mut bytes = BufReader::with_capacity(1 << 18, content);
         while let chunk @ [_, ..] = bytes.fill_buf()? {
             entry.advance(chunk);
             let len = chunk.len();
             bytes.consume(len);
         }
         Ok(entry)
+    }
+
+    pub fn origin<'a>(&'a self, name: &'a str) -> &'a str {
+        self.origin.as_deref().unwrap_or(name)
     }
 
     pub fn to_read_again() -> Self {

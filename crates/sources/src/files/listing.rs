@@ -1,5 +1,8 @@
 //! Which files a source's `path` names.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::fs::Metadata;
 use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -23,6 +26,7 @@ pub(super) struct Pattern {
     format: Option<Format>,
 }
 
+#[derive(Clone)]
 pub(super) struct Found {
     pub path: PathBuf,
     /// Relative to the project where it can be, so that a project can move.
@@ -31,6 +35,13 @@ pub(super) struct Found {
     pub stamp: Stamp,
     /// Since it was last written.
     pub age: Duration,
+}
+
+impl Found {
+    pub fn new(path: PathBuf, name: String, format: Format, metadata: &Metadata) -> Self {
+        let age = metadata.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        Self { path, name, format, stamp: Stamp::of(metadata), age }
+    }
 }
 
 impl Pattern {
@@ -45,7 +56,6 @@ impl Pattern {
         format!("no file matches `{}` yet", self.written)
     }
 
-    /// In order of their names, with numbers by value, so that `part-10` follows `part-9`.
     pub fn list(&self) -> Result<Vec<Found>> {
         let mut found = Vec::new();
         let literal = self.root.join(&self.written);
@@ -69,8 +79,6 @@ impl Pattern {
                 }
             }
         }
-        found.sort_by_cached_key(|file| (natural_order(&file.name), file.name.clone()));
-        found.dedup_by(|a, b| a.name == b.name);
         Ok(found)
     }
 
@@ -91,10 +99,11 @@ impl Pattern {
         } else if metadata.is_file() {
             let relative = path.strip_prefix(&self.root).unwrap_or(&path);
             let name = relative.to_string_lossy().into_owned();
-            let format = self.format.or(format_of(&name)).or(is_named.then_some(Format::Json));
-            let age = metadata.modified()?.elapsed().unwrap_or_default();
-            let stamp = Stamp::of(&metadata);
-            found.extend(format.map(|format| Found { path, name, format, stamp, age }));
+            let format = self
+                .format
+                .or(format_of(&name))
+                .or_else(|| is_named.then(|| format_of(family(&name)).unwrap_or(Format::Json)));
+            found.extend(format.map(|format| Found::new(path, name, format, &metadata)));
         }
         Ok(())
     }
@@ -109,15 +118,47 @@ fn is_passed_over(name: &str) -> bool {
 }
 
 fn format_of(name: &str) -> Option<Format> {
-    let name = name.to_lowercase();
-    let plain = COMPRESSED.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name);
-    Some(match plain.rsplit_once('.')?.1 {
+    Some(match uncompressed(&name.to_lowercase()).rsplit_once('.')?.1 {
         "json" | "jsonl" | "ndjson" => Format::Json,
         "csv" | "tsv" | "psv" => Format::Csv,
         "parquet" | "parq" | "pq" => Format::Parquet,
         "avro" => Format::Avro,
         _ => return None,
     })
+}
+
+fn uncompressed(name: &str) -> &str {
+    COMPRESSED.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name)
+}
+
+/// The name that a file had before it was rotated or compressed: `app.log` for `app.log.2.gz`.
+pub(super) fn family(name: &str) -> &str {
+    let plain = uncompressed(name);
+    let base = plain.trim_end_matches(|it: char| it.is_ascii_digit() || ".-_".contains(it));
+    let is_rotated = plain[base.len()..].starts_with(['.', '-'])
+        && Path::new(base)
+            .extension()
+            .is_some_and(|it| it.as_encoded_bytes().iter().all(u8::is_ascii_alphabetic));
+    if is_rotated { base } else { plain }
+}
+
+/// By name, with numbers by value, so that `part-10` follows `part-9`. A log comes after the files
+/// that were rotated out of it, and those in the order that they were written.
+pub(super) fn sort(files: &mut Vec<Found>) {
+    let names: HashSet<String> = files.iter().map(|file| file.name.clone()).collect();
+    files.sort_by_cached_key(|file| {
+        let base = Some(family(&file.name)).filter(|base| names.contains(*base));
+        let base = base.unwrap_or(&file.name);
+        (
+            natural_order(base),
+            base.to_owned(),
+            base == file.name,
+            Reverse(file.age),
+            file.name.clone(),
+        )
+    });
+    let mut seen = HashSet::new();
+    files.retain(|file| seen.insert(file.name.clone()));
 }
 
 /// The name with each run of digits led by its length.
@@ -136,6 +177,17 @@ fn natural_order(name: &str) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_number_after_the_extension_is_a_rotation() {
+        for name in ["d/app.log.1", "d/app.log.12.gz", "d/app.log-20240131", "d/app.log.2024-01-31"]
+        {
+            assert_eq!(family(name), "d/app.log");
+        }
+        for name in ["part-1", "d.e/part-1", "app-1.log", "app.log.bak", "a.mp3", "v1.2.3"] {
+            assert_eq!(family(name), name);
+        }
+    }
 
     #[test]
     fn numbers_in_names_sort_by_value() {

@@ -3,10 +3,14 @@
 mod ledger;
 mod listing;
 mod open;
+mod outbox;
+mod parquet;
 mod reader;
 mod records;
+mod renames;
 mod text;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,17 +23,27 @@ use tokio::task::spawn_blocking;
 
 use self::ledger::Entry;
 use self::listing::Pattern;
-use self::reader::{Reader, Sent};
+use self::outbox::Sent;
+use self::reader::Reader;
 use crate::intake::Intake;
-use crate::{DeadLetter, Delivery, Feed, Problem, Source, SourceError, Start};
+use crate::{DeadLetter, Delivery, Feed, Preview, Problem, Source, SourceError, Start};
 
 const POLL: Duration = Duration::from_millis(100);
+const LONGEST_POLL: Duration = Duration::from_secs(10);
 /// Looking at very many files may take one part in so many of a core.
 const POLL_SHARE: u32 = 20;
+/// After so long without a change, a project's sources together stay under 1% of a core.
+const IDLE: Duration = Duration::from_secs(10);
+const IDLE_POLL_SHARE: u32 = 200;
+const IDLE_POLL_PER_SOURCE: Duration = Duration::from_millis(10);
+/// A preview ends after two deliveries of this size.
+const PREVIEW_BYTES: usize = 8 << 20;
 
 pub struct FilesSource {
     options: Arc<DecodeOptions>,
     pattern: Pattern,
+    /// How many sources of the project look at files.
+    pollers: u32,
 }
 
 impl FilesSource {
@@ -41,7 +55,9 @@ impl FilesSource {
         let pattern = Pattern::new(&settings.path, project, options.decoding.format);
         let pattern = pattern.with_context(|| format!("source `{name}`"))?;
         open::encoding(&options).with_context(|| format!("source `{name}`"))?;
-        Ok(Self { options: Arc::new(options), pattern })
+        let sources = project.settings.sources.values();
+        let pollers = sources.filter(|it| matches!(it, SourceSettings::Files(_))).count() as u32;
+        Ok(Self { options: Arc::new(options), pattern, pollers })
     }
 }
 
@@ -63,8 +79,26 @@ impl Source for FilesSource {
         }
     }
 
+    async fn preview(&self, start: &Start) -> Result<Preview> {
+        let start = Start { once: true, delivery_bytes: PREVIEW_BYTES, ..start.clone() };
+        let mut reader = Reader::new(&self.options, self.pattern.clone(), start)?;
+        let (sender, mut sent) = mpsc::channel(1);
+        let pass = spawn_blocking(move || reader.pass(sender));
+        let mut preview = Preview::default();
+        while let Some(Sent { delivery, .. }) = sent.recv().await {
+            if preview.deliveries.len() == 2 {
+                return Ok(preview);
+            }
+            preview.deliveries.push(delivery);
+        }
+        let outcome = pass.await??;
+        preview.has_every_column = outcome.warnings.is_empty();
+        Ok(preview)
+    }
+
     async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError> {
         let mut reader = Reader::new(&self.options, self.pattern.clone(), start)?;
+        let mut changed = Instant::now();
         loop {
             // Reading goes on in its own thread while the loop commits what came before.
             let (sender, mut deliveries) = mpsc::channel(1);
@@ -76,6 +110,7 @@ impl Source for FilesSource {
                     progress.lag_bytes = Some(unread_bytes);
                 });
                 commits.push(feed.send(delivery).await?);
+                changed = Instant::now();
             }
             let outcome;
             (outcome, reader) = pass.await.context("the file reader failed")?;
@@ -94,10 +129,13 @@ impl Source for FilesSource {
             if reader.start.once {
                 return Ok(());
             }
-            tokio::time::sleep_until(
-                (Instant::now() + POLL.max(outcome.listing * POLL_SHARE)).into(),
-            )
-            .await;
+            let pause = match changed.elapsed() < IDLE {
+                true => outcome.listing * POLL_SHARE,
+                false => {
+                    (outcome.listing * IDLE_POLL_SHARE).max(IDLE_POLL_PER_SOURCE * self.pollers)
+                }
+            };
+            tokio::time::sleep(pause.clamp(POLL, LONGEST_POLL)).await;
         }
     }
 
@@ -107,15 +145,22 @@ impl Source for FilesSource {
             let is_recoded = self.options.decoding.encoding.is_some();
             Entry::is_about_file(letter) || (is_recoded && str::from_utf8(&letter.raw).is_err())
         };
+        let ledger = Entry::load(&start.state)?;
+        let names: HashMap<_, _> =
+            ledger.iter().map(|(name, entry)| (entry.origin(name), name.as_str())).collect();
+        let name_of = |letter: &DeadLetter| names.get(letter.origin.as_deref()?).copied();
         let (files, records): (Vec<_>, Vec<_>) = letters.into_iter().partition(needs_file);
         let (files, gone): (Vec<_>, Vec<_>) = files.into_iter().partition(|letter| {
-            letter.origin.as_ref().is_some_and(|name| self.options.root.join(name).exists())
+            name_of(letter).is_some_and(|name| self.options.root.join(name).exists())
         });
-        let mut delivery = Intake::new(&self.options, &start.state)?.replay(&records)?;
+        let mut intake = Intake::new(&self.options, &start.state)?;
+        let mut delivery = intake.replay(&records, |origin| names.get(origin).copied())?;
         delivery.dead_letters.extend(gone);
         let state = &mut delivery.checkpoint.get_or_insert_default().state;
-        let names = files.iter().filter_map(|letter| letter.origin.as_deref());
-        state.extend(names.map(|name| Entry::to_read_again().stored_as(name)));
+        for name in files.iter().filter_map(name_of) {
+            let origin = ledger[name].origin.clone();
+            state.extend([Entry { origin, ..Entry::to_read_again() }.stored_as(name)]);
+        }
         Ok(delivery)
     }
 }

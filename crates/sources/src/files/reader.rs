@@ -1,6 +1,6 @@
 //! One pass over a source's files: what is new, grown or rewritten becomes deliveries.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::io::ErrorKind;
 use std::mem::take;
@@ -9,27 +9,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use arrow::datatypes::Schema;
-use lakefeed_formats::{DecodeOptions, read_parquet};
+use lakefeed_formats::DecodeOptions;
 use lakefeed_project::Format;
 use tokio::sync::mpsc;
 
 use super::ledger::{Ending, Entry, Stamp, WHOLE_FILE};
 use super::listing::{Found, Pattern};
+use super::outbox::{Outbox, Sent};
 use super::text::{BLOCK_BYTES, Cursor};
 use crate::delivery::rows_bytes;
-use crate::intake::{Intake, Place};
+use crate::intake::Intake;
 use crate::{Action, Change, Checkpoint, DeadLetter, Delivery, Scope, Start};
 
 /// After so long without a write, a file's writer is taken to have finished.
 pub(super) const QUIET: Duration = Duration::from_secs(2);
 /// The ledger is part of each commit, which so many small files are enough for.
 const FILES_PER_DELIVERY: usize = 4096;
-
-pub(super) struct Sent {
-    pub delivery: Delivery,
-    pub file: Option<String>,
-    pub unread_bytes: u64,
-}
 
 pub(super) struct Outcome {
     pub is_first: bool,
@@ -78,34 +73,6 @@ pub(super) struct Reader {
     is_first: bool,
 }
 
-/// The delivery that is being filled.
-pub(super) struct Outbox {
-    sender: mpsc::Sender<Sent>,
-    pub delivery: Delivery,
-    checkpoint: Checkpoint,
-    bytes: usize,
-    unread_bytes: u64,
-    /// The tables whose replacement has begun. Until it ends nothing may become visible.
-    replacing: Vec<String>,
-    is_resync: bool,
-}
-
-impl Outbox {
-    fn begin_replace(&mut self, tables: impl Iterator<Item = String>, scope: &Scope) {
-        self.replacing = tables.collect();
-        let begin = |table: &String| Change {
-            table: table.clone(),
-            action: Action::BeginReplace(scope.clone()),
-        };
-        self.delivery.changes.extend(self.replacing.iter().map(begin));
-    }
-
-    fn end_replace(&mut self) {
-        let end = |table| Change { table, action: Action::EndReplace };
-        self.delivery.changes.extend(self.replacing.drain(..).map(end));
-    }
-}
-
 impl Reader {
     pub fn new(options: &Arc<DecodeOptions>, pattern: Pattern, mut start: Start) -> Result<Self> {
         let state = take(&mut start.state);
@@ -131,27 +98,22 @@ impl Reader {
     pub fn pass(&mut self, sender: mpsc::Sender<Sent>) -> Result<Outcome> {
         let began = Instant::now();
         let mut files = self.pattern.list()?;
-        let listing = began.elapsed();
         let nothing = files.is_empty().then(|| self.pattern.matches_nothing());
         let is_first = take(&mut self.is_first);
         if let Some(message) = nothing.as_ref().filter(|_| is_first) {
             tracing::warn!("{message}");
         }
-        let mut outbox = Outbox {
-            sender,
-            delivery: Delivery::default(),
-            checkpoint: Checkpoint::default(),
-            bytes: 0,
-            unread_bytes: 0,
-            replacing: Vec::new(),
-            is_resync: !take(&mut self.start.resync).is_empty(),
-        };
+        let mut outbox = Outbox::new(sender, !take(&mut self.start.resync).is_empty());
         if outbox.is_resync {
             self.start_over(&mut outbox)?;
         }
-        let names: BTreeSet<&str> = files.iter().map(|file| file.name.as_str()).collect();
-        self.waiting.retain(|name, _| names.contains(name.as_str()));
+        if !self.waiting.is_empty() {
+            let names: HashSet<&str> = files.iter().map(|file| file.name.as_str()).collect();
+            self.waiting.retain(|name, _| names.contains(name.as_str()));
+        }
         files.retain(|file| self.is_due(file));
+        let listing = began.elapsed();
+        self.follow_renames(&mut files, &mut outbox)?;
         outbox.unread_bytes = files.iter().map(|file| file.stamp.size).sum();
         for file in &files {
             self.read(file, &mut outbox).with_context(|| format!("cannot read {}", file.name))?;
@@ -188,8 +150,9 @@ impl Reader {
         Ok(())
     }
 
-    fn is_due(&self, file: &Found) -> bool {
-        let is_read = self.ledger.get(&file.name).is_some_and(|it| it.stamp == Some(file.stamp));
+    pub fn is_due(&self, file: &Found) -> bool {
+        let entry = self.ledger.get(&file.name);
+        let is_read = entry.is_some_and(|it| it.is_complete && it.stamp == Some(file.stamp));
         let waits = |it: &Waiting| it.stamp == file.stamp && Instant::now() < it.until;
         !is_read && !self.waiting.get(&file.name).is_some_and(waits)
     }
@@ -200,6 +163,11 @@ impl Reader {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             other => other?,
         };
+        // It was rotated since it was listed, which the next pass will see.
+        let now = Stamp::of(&handle.metadata()?);
+        if now.identity() != file.stamp.identity() || now.size < file.stamp.size {
+            return Ok(());
+        }
         let read = match file.format {
             Format::Parquet => self.read_parquet(file, handle, outbox),
             Format::Avro | Format::Protobuf => self.read_records(file, outbox),
@@ -235,7 +203,7 @@ impl Reader {
     /// The file becomes one dead letter. The rows that it gave so far stay.
     fn give_up(&mut self, file: &Found, error: &anyhow::Error, outbox: &mut Outbox) {
         self.reject_unread(file, file.name.clone(), format!("{error:#}"), &[], outbox);
-        let entry = Entry { stamp: Some(file.stamp), ..Entry::to_read_again() };
+        let entry = Entry { is_complete: true, ..Entry::to_read_again() };
         self.record(file, entry, outbox);
     }
 
@@ -255,7 +223,7 @@ impl Reader {
             reason,
             raw: start.to_vec().into(),
             context: Some(WHOLE_FILE.into()),
-            origin: Some(file.name.clone()),
+            origin: Some(self.origin(file)),
             ..DeadLetter::default()
         });
     }
@@ -263,50 +231,22 @@ impl Reader {
     /// What follows takes the place of all that the file gave before.
     pub fn replace(&mut self, file: &Found, outbox: &mut Outbox) {
         self.tables.extend(outbox.delivery.changes.iter().map(|change| change.table.clone()));
-        outbox.begin_replace(self.tables().into_iter(), &Scope::Origin(file.name.clone()));
-        self.ledger.remove(&file.name);
+        outbox.begin_replace(self.tables().into_iter(), &Scope::Origin(self.origin(file)));
+        if let Some(entry) = self.ledger.get_mut(&file.name) {
+            *entry = Entry { origin: entry.origin.take(), ..Entry::default() };
+        }
     }
 
-    /// Parquet cannot grow, so it becomes visible whole.
-    fn read_parquet(
-        &mut self,
-        file: &Found,
-        handle: File,
-        outbox: &mut Outbox,
-    ) -> Result<(), Stop> {
-        let entry = Entry::of_whole(file, &handle)?;
-        let old = self.ledger.get(&file.name).map(|old| (old.offset, old.checksum));
-        if old != Some((entry.offset, entry.checksum)) || entry.offset == 0 {
-            let batches = read_parquet(handle).context("it is not a complete Parquet file")?;
-            let mut batches = batches.peekable();
-            if let Some(Ok(first)) = batches.peek() {
-                self.intake.try_batch(first)?;
-            }
-            if old.is_some() {
-                self.replace(file, outbox);
-            }
-            let place = Place { name: &file.name, is_file: true, lines_before: 0 };
-            for batch in batches {
-                let batch = batch?;
-                self.intake.add_batches(
-                    &mut outbox.delivery,
-                    std::slice::from_ref(&batch),
-                    place,
-                )?;
-                outbox.bytes += batch.get_array_memory_size();
-                if outbox.bytes >= self.start.delivery_bytes {
-                    self.hand_over(Some(file), None, outbox).map_err(Stop::Failed)?;
-                }
-            }
-        }
-        self.record(file, entry, outbox);
-        Ok(())
+    /// What the file's rows are known by.
+    pub fn origin(&self, file: &Found) -> String {
+        self.ledger.get(&file.name).map_or(file.name.as_str(), |it| it.origin(&file.name)).into()
     }
 
     /// Notes how far a file is read, to be committed with the delivery.
     pub fn record(&mut self, file: &Found, entry: Entry, outbox: &mut Outbox) {
         let old = self.ledger.get(&file.name).cloned().unwrap_or_default();
-        if old == entry && self.ledger.contains_key(&file.name) {
+        let entry = Entry { stamp: Some(file.stamp), origin: old.origin.clone(), ..entry };
+        if old == entry {
             return;
         }
         let from = if entry.ending == Ending::Broken { 0 } else { old.offset.min(entry.offset) };
@@ -335,7 +275,7 @@ impl Reader {
         self.hand_over(file, checkpoint, outbox)
     }
 
-    fn hand_over(
+    pub fn hand_over(
         &mut self,
         file: Option<&Found>,
         checkpoint: Option<Checkpoint>,

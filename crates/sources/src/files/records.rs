@@ -8,13 +8,14 @@ use lakefeed_formats::RecordFile;
 use super::ledger::Entry;
 use super::listing::Found;
 use super::open;
-use super::reader::{Outbox, Reader, Stop};
+use super::outbox::Outbox;
+use super::reader::{Reader, Stop};
 use crate::intake::Place;
 
 impl Reader {
     /// A file that has changed is read again whole, and its rows are replaced by value.
     pub fn read_records(&mut self, file: &Found, outbox: &mut Outbox) -> Result<(), Stop> {
-        let entry = Entry::of_whole(file, &File::open(&file.path)?)?;
+        let entry = Entry::of_whole(File::open(&file.path)?)?;
         let old = self.ledger.get(&file.name).map(|old| (old.offset, old.checksum));
         if old != Some((entry.offset, entry.checksum)) || entry.offset == 0 {
             let content = open::decompressed(File::open(&file.path)?)?;
@@ -27,7 +28,8 @@ impl Reader {
             }
             // Until its end is reached, its next reading replaces what this one gave.
             self.record(file, Entry::to_read_again(), outbox);
-            let mut place = Place { name: &file.name, is_file: true, lines_before: 0 };
+            let origin = self.origin(file);
+            let mut place = Place { name: &file.name, origin: Some(&origin), lines_before: 0 };
             while let Some(block) = records.next_block()? {
                 let (first, found) = (outbox.delivery.changes.len(), block.records());
                 (self.intake.add_records(&mut outbox.delivery, records.schema(), &found, place))

@@ -6,17 +6,19 @@ use std::mem::take;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use lakefeed_formats::{Framing, RECORD_LIMIT_BYTES, too_large};
+use lakefeed_formats::{Framing, RECORD_LIMIT_BYTES, Split, too_large};
 use memchr::memchr;
 
 use super::ledger::{Ending, Entry};
 use super::listing::Found;
 use super::open::{self, Content};
-use super::reader::{Outbox, QUIET, Reader, Stop};
+use super::outbox::Outbox;
+use super::reader::{QUIET, Reader, Stop};
 use crate::delivery::rows_bytes;
 use crate::intake::{Place, SAMPLE_BYTES};
 
 pub(super) const BLOCK_BYTES: usize = 8 << 20;
+const PIECE_BYTES: usize = 64 << 20;
 const SMALLEST_BLOCK_BYTES: usize = 64 << 10;
 /// A record that stays cut off for so long will not be finished.
 const ABANDONED: Duration = Duration::from_secs(300);
@@ -105,7 +107,7 @@ impl Reader {
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
         let (mut text, mut entry, known) = self.resume(file, handle, outbox)?;
-        entry.stamp = None;
+        entry.is_complete = false;
         let framing = match known {
             Some(framing) => framing,
             None => self.begin(file, &mut text, &mut entry, outbox)?,
@@ -175,18 +177,11 @@ impl Reader {
         text.fill(SAMPLE_BYTES)?;
         entry.sample = text.buffer.len().min(SAMPLE_BYTES);
         let sample = &text.buffer[..entry.sample];
-        if sample.starts_with(b"PK\x03\x04") {
-            return Err(anyhow!("it is a zip archive or a workbook; save its table as CSV").into());
-        }
+        open::refuse_binary(sample)?;
         let (framing, header_len) = Framing::detect(file.format, sample, &self.intake.options);
         let header = &sample[..header_len];
         if let Framing::Csv(dialect) = &framing {
-            if std::str::from_utf8(header).is_err() || header.contains(&0) {
-                return Err(anyhow!("the header is not UTF-8; set `encoding`").into());
-            }
-            if dialect.header.len() > lakefeed_formats::MOST_FIELDS {
-                return Err(anyhow!("it has over {} columns", lakefeed_formats::MOST_FIELDS).into());
-            }
+            dialect.check_header(&self.intake.options)?;
             if header_len == sample.len() {
                 if !self.is_settled(file) {
                     return Err(Stop::Unfinished(QUIET, "has no rows yet"));
@@ -211,6 +206,7 @@ impl Reader {
         entry: &mut Entry,
         outbox: &mut Outbox,
     ) -> Result<(), Stop> {
+        let origin = self.origin(file);
         loop {
             text.fill(text.buffer.len() + self.block_bytes)?;
             let mut split = framing.split(&text.buffer, false);
@@ -223,19 +219,16 @@ impl Reader {
                 split = framing.split(&text.buffer, true);
                 entry.ending = Ending::Open;
             }
-            let first = outbox.delivery.changes.len();
-            let place = Place { name: &file.name, is_file: true, lines_before: entry.lines };
-            if !split.records.is_empty() {
-                self.intake.add_text(&mut outbox.delivery, framing, &text.buffer, &split, place)?;
-            }
-            self.fit_block(split.consumed, rows_bytes(&outbox.delivery.changes[first..]));
+            let place =
+                Place { name: &file.name, origin: Some(&origin), lines_before: entry.lines };
+            let first = self.add_block(file, (framing, &text.buffer, &split), place, outbox)?;
             text.consume(split.consumed, entry);
             entry.lines += split.lines;
             if text.buffer.len() > RECORD_LIMIT_BYTES {
                 self.skip_long_record(file, framing, text, entry, outbox)?;
             }
             let is_done = text.is_at_end && (wait.is_some() || text.buffer.is_empty());
-            entry.stamp = (is_done && wait.is_none()).then_some(file.stamp);
+            entry.is_complete = is_done && wait.is_none();
             self.record(file, entry.clone(), outbox);
             self.count(first, file, outbox)?;
             match wait {
@@ -245,6 +238,31 @@ impl Reader {
                 None => {}
             }
         }
+    }
+
+    /// Decodes a block, in pieces if its rows are too large for one delivery. Gives the first of
+    /// the delivery's changes that is its own.
+    fn add_block(
+        &mut self,
+        file: &Found,
+        (framing, input, split): (&Framing, &[u8], &Split),
+        place: Place,
+        outbox: &mut Outbox,
+    ) -> Result<usize, Stop> {
+        let (mut first, mut bytes) = (outbox.delivery.changes.len(), 0);
+        let pieces = self.intake.unpacked_bytes(framing, input, split).div_ceil(PIECE_BYTES).max(1);
+        for (index, records) in
+            split.records.chunks(split.records.len().div_ceil(pieces).max(1)).enumerate()
+        {
+            if index > 0 {
+                self.hand_over(Some(file), None, outbox).map_err(Stop::Failed)?;
+                first = 0;
+            }
+            self.intake.add_text(&mut outbox.delivery, framing, input, records, place)?;
+            bytes += rows_bytes(&outbox.delivery.changes[first..]);
+        }
+        self.fit_block(split.consumed, bytes);
+        Ok(first)
     }
 
     /// Short records of a wide table take far more room as columns than as text.

@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 use self::keys::{Counts, Identity};
 use self::worker::Worker;
 use crate::intake::Intake;
-use crate::{Committed, DeadLetter, Delivery, Feed, Problem, Source, SourceError, Start};
+use crate::{Committed, DeadLetter, Delivery, Feed, Preview, Problem, Source, SourceError, Start};
 
 /// The bodies that may wait for their commit, unless one alone is larger.
 const WAITING_BYTES: usize = 128 << 20;
@@ -198,6 +198,10 @@ impl Source for HttpSource {
         Intake::new(&self.options, &start.state).err().map(problem).into_iter().collect()
     }
 
+    async fn preview(&self, start: &Start) -> Result<Preview> {
+        Ok(Preview::of(start.declare(&self.options)))
+    }
+
     async fn run(&self, start: Start, feed: Feed) -> Result<(), SourceError> {
         let worker = Worker::new(&self.options, &start.state)?;
         if !start.resync.is_empty() {
@@ -222,6 +226,6 @@ impl Source for HttpSource {
     }
 
     async fn replay(&self, start: &Start, letters: Vec<DeadLetter>) -> Result<Delivery> {
-        Intake::new(&self.options, &start.state)?.replay(&letters)
+        Intake::new(&self.options, &start.state)?.replay(&letters, |_| None)
     }
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use lakefeed_formats::{
-    DecodeOptions, Framing, MOST_FIELDS, RecordFile, RegistryUnavailable, is_avro_container,
-    read_parquet,
+    DecodeOptions, Framing, RecordFile, RegistryUnavailable, is_avro_container, read_parquet,
 };
 use lakefeed_project::Format;
 use serde_json::{Value, json};
@@ -18,7 +17,7 @@ use crate::{Checkpoint, Delivery, SourceState};
 
 /// The key in the source's state of how many requests it has stored.
 const REQUESTS: &str = "requests";
-/// A Parquet or Avro body is compressed, so its rows need a limit of their own.
+/// A body may be compressed or sparse, so its rows need a limit of their own.
 const UNPACKED_BYTES: usize = 1 << 30;
 
 pub(super) struct Worker {
@@ -72,7 +71,7 @@ impl Worker {
 
     fn add(&mut self, delivery: &mut Delivery, body: Bytes) -> Result<Counts> {
         let name = format!("request {}", self.requests + 1);
-        let mut place = Place { name: &name, is_file: false, lines_before: 0 };
+        let mut place = Place { name: &name, origin: None, lines_before: 0 };
         let format = self.intake.options.format();
         if format == Format::Parquet {
             return self.add_parquet(delivery, body, place);
@@ -84,12 +83,12 @@ impl Worker {
         let (framing, header_len) = Framing::detect(format, sample, &self.intake.options);
         let (header, input) = body.split_at(header_len);
         if let Framing::Csv(dialect) = &framing {
-            std::str::from_utf8(header).context("the header is not UTF-8")?;
-            ensure!(dialect.header.len() <= MOST_FIELDS, "it has over {MOST_FIELDS} columns");
+            dialect.check_header(&self.intake.options)?;
         }
         place.lines_before = memchr::memchr_iter(framing.line_end(), header).count() as u64;
         let split = framing.split(input, true);
-        let rejected = self.intake.add_text(delivery, &framing, input, &split, place)?;
+        fits(self.intake.unpacked_bytes(&framing, input, &split))?;
+        let rejected = self.intake.add_text(delivery, &framing, input, &split.records, place)?;
         Ok(Counts { accepted: (split.records.len() - rejected) as u64, rejected: rejected as u64 })
     }
 
@@ -106,7 +105,7 @@ impl Worker {
             let mut file = RecordFile::open(body, Format::Avro)?;
             while let Some(block) = file.next_block()? {
                 bytes += block.size();
-                ensure!(bytes <= UNPACKED_BYTES, "the rows take over 1 GiB; send fewer at once");
+                fits(bytes)?;
                 blocks.push(block);
             }
             schema = file.schema().map(String::from);
@@ -127,11 +126,16 @@ impl Worker {
         for batch in read_parquet(body).context("the body is not a Parquet file")? {
             let batch = batch?;
             bytes += batch.get_array_memory_size();
-            ensure!(bytes <= UNPACKED_BYTES, "the rows take over 1 GiB; send fewer at once");
+            fits(bytes)?;
             batches.push(batch);
         }
         self.intake.add_batches(delivery, &batches, place)?;
         let accepted = batches.iter().map(|batch| batch.num_rows() as u64).sum();
         Ok(Counts { accepted, rejected: 0 })
     }
+}
+
+fn fits(unpacked_bytes: usize) -> Result<()> {
+    ensure!(unpacked_bytes <= UNPACKED_BYTES, "the rows take over 1 GiB; send fewer at once");
+    Ok(())
 }
