@@ -95,3 +95,11 @@ fn fuzz_log_row_ids() {
 fn row_ids_beyond_64_bits_are_refused() {
     assert!(IdSet::decode(b"\0\0\0\0\0\0\0\x80\x01\0\0\0\0\0").is_err());
 }
+
+#[test]
+fn a_header_that_is_longer_than_its_object_is_refused() {
+    let [mut without_body] = objects(&lake().unwrap()).remove(0);
+    let length_at = without_body.len() - 16;
+    without_body[length_at + 2] += 1;
+    assert!(Entry::decode(without_body.into()).is_err());
+}

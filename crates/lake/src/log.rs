@@ -214,7 +214,7 @@ impl Entry {
             version == FORMAT_VERSION,
             "it has format version {version}, and this Lakefeed reads version {FORMAT_VERSION}"
         );
-        let start = header_end.saturating_sub(header_bytes);
+        let start = header_end.checked_sub(header_bytes).context("it is cut short")?;
         ensure!(xxh3_64(&bytes[start..header_end + 8]) == checksum, "its checksum is wrong");
         let mut header: Header = serde_json::from_slice(&bytes[start..header_end])?;
         header.record.checksum = checksum;
