@@ -6,12 +6,15 @@ use lakefeed_testing::fuzz;
 use pgwire::messages::{DecodeContext, PgWireFrontendMessage as Frontend, ProtocolVersion};
 
 use super::catalog::is_about_catalog;
-use super::parameters::{Parameter, count, with_casts};
+use super::literals::respell;
+use super::parameters::{Parameter, count, with_casts, without_arrays};
 use super::statement::Statement;
 use crate::sql_text::{count_operators, pieces, split_statements};
 
 /// A type's OID, and a value as text and in binary.
-const PARAMETERS: [(u32, &str, &[u8]); 8] = [
+const PARAMETERS: [(u32, &str, &[u8]); 10] = [
+    (17, r"a\\\001", b"\0\xff"),
+    (1009, r#"{a,"b\"c",NULL}"#, b"\0\0\0\x01\0\0\0\0\0\0\0\x19\0\0\0\x01\0\0\0\x01\0\0\0\x01a"),
     (20, "-7", b"\0\0\0\0\0\0\0\x07"),
     (701, "1.5", b"\x3f\xf8\0\0\0\0\0\0"),
     (1700, "1.25e-3", b"\0\x03\0\x01\x40\0\0\x02\0\x01\x09\x29\x1a\x2c"),
@@ -35,7 +38,8 @@ fn decode(bytes: &[u8]) -> Result<Frontend> {
 
 #[test]
 fn fuzz_postgres_port() {
-    let sql = "select $1, E'a\\'b', $$;$$, \"é\" /* c */ from pg_class; show time zone -- d\n";
+    let sql =
+        "select 1 = any($1), E'a\\'b', $$;$$, \"é\" /* c */ from pg_class; show time zone -- d\n";
     let samples = PARAMETERS.into_iter().flat_map(|(oid, text, binary)| {
         let parse = message(b'P', &[b"s\0", sql.as_bytes(), b"\0\0\x01", &oid.to_be_bytes()]);
         [(0, text.as_bytes()), (1, binary)].map(|(format, value)| {
@@ -53,6 +57,7 @@ fn fuzz_postgres_port() {
         let (whole, rest) = split_statements(sql);
         for statement in whole.into_iter().chain(rest) {
             is_about_catalog(statement);
+            respell(&without_arrays(statement).0)?;
             Statement::parse(statement)?;
         }
         let is_binary = bind.parameter_format_codes.first() == Some(&1);
