@@ -55,7 +55,7 @@ def files(project: Project, count: int) -> None:
         (project.path / f"data/t0/{n}.csv").write_text(f"{HEADER}{1000 + n},k1,1.50\n")
 
 
-SHAPES = {
+SHAPES: dict[str, tuple[Callable[[Project, int], None], int]] = {
     "row": (one_row, 1),
     "tables": (tables, 200),
     "models": (models, 100),
