@@ -1,5 +1,6 @@
 //! The `lakefeed` command.
 
+mod allocator;
 mod cli;
 mod client;
 mod demo;
@@ -26,13 +27,11 @@ use tokio::runtime::{Builder, Runtime};
 use crate::cli::{Action, Cli};
 use crate::session::Session;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Planning recurses over a query's expressions.
 const STACK_BYTES: usize = 32 << 20;
 
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
     let cli = Cli::parse();
     logging::start(cli.options.log_format);
     // Dependencies bring two providers, so rustls cannot pick one by itself.

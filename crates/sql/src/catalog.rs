@@ -36,6 +36,8 @@ enum Entry {
 /// All that a plan depends on in a name.
 #[derive(PartialEq)]
 pub(crate) enum Definition {
+    /// With the logarithm of its rows, which decide the order of joins.
+    Table(SchemaRef, Option<u32>),
     Columns(SchemaRef),
     View(Arc<str>),
 }
@@ -101,7 +103,9 @@ impl Catalog {
 
     pub(crate) fn definition(&self, name: &str) -> Option<Definition> {
         Some(match self.entries.get(name)? {
-            Entry::Table { table, .. } => Definition::Columns(table.schema().clone()),
+            Entry::Table { table, .. } => {
+                Definition::Table(table.schema().clone(), table.rows().checked_ilog2())
+            }
             Entry::Computed(schema, _) => Definition::Columns(schema.clone()),
             Entry::View(sql) => Definition::View(sql.clone()),
         })

@@ -14,6 +14,7 @@ mod float_sum;
 mod functions;
 mod history;
 mod incremental;
+mod join_order;
 mod model;
 mod parse;
 mod plan_cache;

@@ -16,6 +16,7 @@ use futures::{Stream, StreamExt};
 
 use crate::Session;
 use crate::error::evaluation;
+use crate::join_order::keep_order;
 use crate::types::conform;
 
 /// A stream of batches. The query runs on the session's threads, and stops when this is dropped.
@@ -33,6 +34,7 @@ impl Rows {
         plan: LogicalPlan,
         schema: SchemaRef,
     ) -> Result<Self> {
+        keep_order(&mut state);
         let mut physical = physical_plan(session, &state, &plan).await.map_err(evaluation)?;
         let mut stream = RecordBatchReceiverStream::builder(schema.clone(), 2);
         let (sender, planning) = (stream.tx(), session.clone());

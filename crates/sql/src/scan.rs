@@ -37,6 +37,10 @@ impl LakeTable {
     pub(crate) fn new(table: Table, zone: &Arc<str>) -> Self {
         Self { schema: sql_schema(table.schema(), zone), table }
     }
+
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
+    }
 }
 
 #[async_trait]

@@ -24,6 +24,7 @@ use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::catalog::Provider;
+use crate::join_order::order_joins;
 use crate::plan_cache::{PlanCache, Request, is_timeless};
 use crate::query_text::shown_name;
 use crate::types::{UTC, schema_of};
@@ -277,6 +278,7 @@ impl Provider {
         }
         let plan = plan.with_param_values(request.1.clone())?;
         let optimized = state.optimize(&plan)?;
+        let optimized = order_joins(&state, optimized)?;
         if is_timeless(&plan)? {
             plans.put(request, self, &optimized);
         }

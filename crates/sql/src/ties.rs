@@ -6,12 +6,15 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::functions_window::row_number::row_number_udwf;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{
-    Expr, ExprSchemable, FetchType, Limit, LogicalPlan, LogicalPlanBuilder, Projection, SkipType,
-    Sort, SortExpr, Window, WindowFrameBound, WindowFrameUnits,
+    Distinct, DistinctOn, Expr, ExprSchemable, FetchType, Limit, LogicalPlan, LogicalPlanBuilder,
+    Projection, SkipType, Sort, SortExpr, Window, WindowFrameBound, WindowFrameUnits, col, lit,
 };
 use itertools::Itertools;
+
+use crate::semantics::one_zero;
 
 /// Aggregates whose result shows the order of their input.
 const ORDERED_AGGREGATES: [&str; 5] =
@@ -31,6 +34,34 @@ pub(crate) fn break_ties(plan: LogicalPlan) -> Result<LogicalPlan> {
             }
             other => other,
         }))
+    });
+    Ok(rewritten?.data)
+}
+
+/// Turns `DISTINCT ON` into the first row of each partition. As DataFusion plans it, each column
+/// would break ties by itself, and a result could mix the values of several rows.
+pub(crate) fn rank_distinct_on(plan: LogicalPlan) -> Result<LogicalPlan> {
+    const PLACE: &str = "__place";
+    let rewritten = plan.transform_up_with_subqueries(|plan| {
+        let LogicalPlan::Distinct(Distinct::On(distinct)) = plan else {
+            return Ok(Transformed::no(plan));
+        };
+        let DistinctOn { on_expr, select_expr, sort_expr, input, schema } = distinct;
+        let mut by_keys = sort_expr.unwrap_or_default();
+        let within = by_keys.split_off(on_expr.len().min(by_keys.len()));
+        let keys = on_expr.into_iter().map(|key| one_zero(key.unalias(), input.schema())).collect();
+        let mut place = WindowFunction::new(row_number_udwf(), Vec::new());
+        (place.params.partition_by, place.params.order_by) = (keys, within);
+        let mut firsts = LogicalPlanBuilder::from(input)
+            .window([Expr::from(place).alias(PLACE)])?
+            .filter(col(PLACE).eq(lit(1u64)))?;
+        if !by_keys.is_empty() {
+            firsts = firsts.sort(by_keys)?;
+        }
+        let named = select_expr.into_iter().zip(schema.iter()).map(|(expr, (table, field))| {
+            expr.unalias().alias_qualified(table.cloned(), field.name())
+        });
+        Ok(Transformed::yes(firsts.project(named)?.build()?))
     });
     Ok(rewritten?.data)
 }

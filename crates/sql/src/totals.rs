@@ -1,6 +1,7 @@
 //! Exact sums and averages by group. Queries and incremental models share them, so they agree to
 //! the last bit.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -45,6 +46,24 @@ fn each_value<T: ArrowPrimitiveType>(
         Some(nulls) => nulls.valid_indices().for_each(|row| visit(row, raw[row])),
         None => raw.iter().enumerate().for_each(|(row, value)| visit(row, *value)),
     }
+}
+
+/// The total of each frame, from adding the rows that enter (sign 1) and leave (sign -1).
+fn slide<T: Clone + Default>(
+    frames: &[Range<usize>],
+    mut add: impl FnMut(&mut T, usize, i64),
+) -> Vec<T> {
+    let (mut total, mut held) = (T::default(), 0..0);
+    let next = |frame: &Range<usize>| {
+        if frame.start >= held.end {
+            (total, held) = (T::default(), frame.start..frame.start);
+        }
+        (held.start..frame.start).for_each(|row| add(&mut total, row, -1));
+        (held.end..frame.end).for_each(|row| add(&mut total, row, 1));
+        held = frame.clone();
+        total.clone()
+    };
+    frames.iter().map(next).collect()
 }
 
 impl Totals {
@@ -132,6 +151,31 @@ impl Totals {
             }
         }
         if overflowed { Err(self.overflow()) } else { Ok(()) }
+    }
+
+    /// A group for each range of the values. Neither end of a range lies before that of the last.
+    pub(crate) fn over_frames(
+        &self,
+        values: &dyn Array,
+        frames: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Self> {
+        let (mut each_row, mut totals) = (self.clone(), self.clone());
+        each_row.resize(values.len());
+        each_row.add(values, |row| row, 1)?;
+        let (frames, counts) = (frames.collect::<Vec<_>>(), &each_row.counts);
+        totals.counts = slide(&frames, |count, row, sign| *count += sign * counts[row]);
+        let mut overflowed = false;
+        totals.sums = match &each_row.sums {
+            Sums::Exact(values) => Sums::Exact(slide(&frames, |sum: &mut i128, row, sign| {
+                let wrapped;
+                (*sum, wrapped) = sum.overflowing_add(values[row] * i128::from(sign));
+                overflowed |= wrapped;
+            })),
+            Sums::Float(values) => Sums::Float(slide(&frames, |sum: &mut FloatSum, row, sign| {
+                sum.add(values[row].value(), sign as f64);
+            })),
+        };
+        if overflowed { Err(self.overflow()) } else { Ok(totals) }
     }
 
     fn overflow(&self) -> datafusion::common::DataFusionError {

@@ -10,6 +10,7 @@ use lakefeed_lake::Commit;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
+use super::warm::warm_memory;
 use super::{Pipeline, Supervised};
 use crate::stored::{DEFINITIONS, LOADED, RESYNCS};
 use crate::upkeep::keep_erased_out;
@@ -53,6 +54,8 @@ impl Pipeline {
         let modelled = Instant::now();
 
         commit.note = self.note(&commit, &prepared);
+        let added_bytes = commit.drafts.iter().map(|draft| draft.pending_bytes()).sum();
+        warm_memory(added_bytes, self.context.tail_bytes());
         let head = self.writer.commit(commit)?;
         self.live.publish(head.clone());
 

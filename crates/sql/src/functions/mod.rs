@@ -4,8 +4,11 @@ pub(crate) mod checked;
 pub(crate) mod patterns;
 mod spark;
 pub(crate) mod sum;
+mod times;
 mod windows;
 pub(crate) mod zone;
+
+use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::execution::{FunctionRegistry, SessionState};
@@ -29,6 +32,10 @@ pub(crate) fn register(state: &mut SessionState) -> Result<()> {
     }
     for function in windows::functions() {
         state.register_udf(function.into())?;
+    }
+    for name in times::NAMES {
+        let builtin = state.udf(name)?;
+        state.register_udf(Arc::new(times::Conversion { builtin }.into()))?;
     }
     Ok(())
 }

@@ -31,14 +31,15 @@ impl Function {
         match udf.name() {
             "count" => Some(Self::Count),
             "sum" | "avg" => Totals::new(input, output, udf.name() == "avg").map(Self::Sum),
-            "min" | "max" => {
+            "min" | "max" | "bool_and" | "bool_or" => {
                 let compared = if input.is_floating() { DataType::Int64 } else { input.clone() };
                 let call =
                     AggregateExprBuilder::new(udf.clone(), vec![Arc::new(Column::new("x", 0))]);
                 let call =
                     call.schema(schema_of([("x", compared)])).alias("extreme").build().ok()?;
                 let supported = call.groups_accumulator_supported() && !input.is_nested();
-                supported.then(|| Self::Extreme { call: call.into(), largest: udf.name() == "max" })
+                let largest = matches!(udf.name(), "max" | "bool_or");
+                supported.then(|| Self::Extreme { call: call.into(), largest })
             }
             _ => None,
         }

@@ -24,7 +24,7 @@ use crate::types::{conform, schema_of};
 
 pub(super) struct Fragment {
     plan: Arc<dyn ExecutionPlan>,
-    input: SchemaRef,
+    pub input: SchemaRef,
 }
 
 pub(super) type Feed<'a> = &'a (dyn Fn(&RecordBatch) -> Result<()> + Sync);

@@ -7,20 +7,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
 use datafusion::execution::memory_pool::MemoryReservation;
 use parking_lot::Mutex;
 
+use super::held::Held;
 use super::join::{Pass, Side};
 use super::keys::{Groups, Members, select};
-use super::node::Want;
-use super::size_bytes;
+use super::node::{Sink, Want};
 use super::source::{Tick, Version};
 
 /// One seek through an index costs about as much as scanning and hashing this many rows.
 const ROWS_PER_SEEK: u64 = 4;
-/// What `Groups` and `Members` add to each row.
-const HASH_BYTES_PER_ROW: usize = 32;
 
 pub(super) struct Hashed {
     pub rows: RecordBatch,
@@ -40,10 +37,6 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct SideCache(Mutex<Entry>);
-
-#[derive(Debug, thiserror::Error)]
-#[error("a join's side does not fit in memory")]
-struct TooLarge;
 
 fn versions(side: &Side, tick: &Tick) -> Vec<Version> {
     side.node.sources().iter().map(|source| source.version(tick)).collect()
@@ -71,11 +64,8 @@ impl SideCache {
         let pays = side.keys.is_empty()
             || entry.seeks.max(pass.expected_rows) * ROWS_PER_SEEK >= side.node.stored_rows(tick);
         if entry.hashed.is_none() && pays && !entry.too_large {
-            match build(side, tick) {
-                Ok(hashed) => entry.hashed = Some(Arc::new(hashed)),
-                Err(error) if error.is::<TooLarge>() => entry.too_large = true,
-                Err(error) => return Err(error),
-            }
+            entry.hashed = build(side, tick)?.map(Arc::new);
+            entry.too_large = entry.hashed.is_none();
         }
         Ok(entry.hashed.clone())
     }
@@ -91,16 +81,12 @@ impl SideCache {
     }
 }
 
-fn build(side: &Side, tick: &Tick) -> Result<Hashed> {
-    let memory = tick.session.reserve_for_hashing();
-    let batches = Mutex::new(Vec::new());
-    side.node.read(tick, None, Want::After, &|rows, _| {
-        let bytes = size_bytes(&rows) + rows.num_rows() * HASH_BYTES_PER_ROW;
-        memory.try_grow(bytes).map_err(|_| TooLarge)?;
-        batches.lock().push(rows);
-        Ok(())
-    })?;
-    let rows = concat_batches(&side.node.schema, &batches.into_inner()).map_err(|_| TooLarge)?;
+/// `None` if it does not fit in memory.
+fn build(side: &Side, tick: &Tick) -> Result<Option<Hashed>> {
+    let read = |sink: Sink| side.node.read(tick, None, Want::After, sink);
+    let Some(Held { rows, memory }) = Held::read(tick, &side.node.schema, read)? else {
+        return Ok(None);
+    };
     let groups = Groups::new(select(rows.columns(), &side.keys), rows.num_rows())?;
-    Ok(Hashed { members: groups.members(), groups, rows, memory })
+    Ok(Some(Hashed { members: groups.members(), groups, rows, memory }))
 }

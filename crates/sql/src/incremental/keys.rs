@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, DynComparator, StringArray, UInt32Array,
+    Array, ArrayRef, AsArray, BooleanArray, DynComparator, RecordBatch, StringArray, UInt32Array,
     make_comparator,
 };
 use arrow::buffer::{NullBuffer, ScalarBuffer};
@@ -224,6 +224,17 @@ impl KeySet {
     pub(super) fn into_keys(self) -> Result<Vec<ArrayRef>> {
         Ok(self.values.map(|mut values| values.emit(EmitTo::All)).transpose()?.unwrap_or_default())
     }
+}
+
+/// Deals the rows into at most `count` lists, so that those with equal keys share one.
+pub(super) fn shards(rows: &RecordBatch, keys: &[usize], count: usize) -> Result<Vec<Vec<u32>>> {
+    let mut shards = vec![Vec::new(); count];
+    for (row, hash) in (0..).zip(hashes(&select(rows.columns(), keys), rows.num_rows())?) {
+        // Hash tables use the bits at either end.
+        shards[((hash >> 24) as u32 as usize * count) >> 32].push(row);
+    }
+    shards.retain(|shard| !shard.is_empty());
+    Ok(shards)
 }
 
 pub(super) fn pick(columns: &[ArrayRef], rows: &[u32]) -> Result<Vec<ArrayRef>> {

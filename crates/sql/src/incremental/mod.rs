@@ -12,6 +12,7 @@ mod aggregate;
 mod folds;
 mod fragment;
 mod hashed;
+mod held;
 mod join;
 mod keys;
 mod lookup;
@@ -24,6 +25,7 @@ mod source;
 mod store;
 mod top;
 mod whole;
+mod window;
 
 use std::collections::HashMap;
 use std::ops::Range;

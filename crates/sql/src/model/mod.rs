@@ -20,6 +20,7 @@ use self::plan::Planned;
 pub(crate) use self::plan::catalog_name;
 use crate::error::Failure;
 use crate::incremental::{Past, Program, STATE_FORMAT};
+use crate::join_order::order_joins;
 use crate::rows::avoid_hash_joins;
 use crate::{Catalog, Rows, Session, SqlError, parse};
 
@@ -234,6 +235,7 @@ impl Model {
     }
 
     fn start(&self, Planned { state, plan, .. }: Planned) -> Result<Rows> {
+        let plan = order_joins(&state, plan)?;
         self.session.block_on(Rows::start(&self.session, state, plan, self.schema.clone()))
     }
 

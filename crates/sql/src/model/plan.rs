@@ -64,7 +64,8 @@ pub(super) fn plan(
     optimizer.enable_physical_uncorrelated_scalar_subquery = traits.unchecked_subquery;
     let rules = state.optimizers().iter().filter(|rule| !SKIPPED_RULES.contains(&rule.name()));
     let optimizer = Optimizer::with_rules(rules.cloned().collect());
-    let plan = ties::break_ties(optimizer.optimize(analyzed.clone(), &state, |_, _| {})?)?;
+    let ranked = ties::rank_distinct_on(analyzed.clone())?;
+    let plan = ties::break_ties(optimizer.optimize(ranked, &state, |_, _| {})?)?;
     Ok(Planned { state, analyzed, plan, traits })
 }
 

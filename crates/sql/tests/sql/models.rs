@@ -194,3 +194,14 @@ fn lineage_follows_values_through_views_joins_and_unions() -> Result<()> {
     assert!(origins("n").is_empty());
     Ok(())
 }
+
+#[test]
+fn distinct_on_takes_all_columns_from_one_of_the_tied_rows() -> Result<()> {
+    let mut world = World::new(0)?;
+    let mut live =
+        world.add_model("select distinct on (k) id, g from t.a order by k, v desc", &[])?;
+    world.set("t.a", "(1, 0, 'z', 5), (2, 0, 'a', 5), (0, 0, 'a', 4)")?;
+    live.check(&world)?;
+    assert_eq!(live.rows(&world)?, ["1|z"]);
+    Ok(())
+}

@@ -50,6 +50,44 @@ fn every_rule_equals_a_fresh_run() -> Result<()> {
     Ok(())
 }
 
+/// Models compute these themselves, and a fresh run leaves them to DataFusion.
+#[test]
+fn window_functions_equal_a_fresh_run_in_every_frame() -> Result<()> {
+    let mut world = World::new(5)?;
+    TABLES.iter().try_for_each(|name| world.change(name, 12, 0.0))?;
+    let aggregates = ["count(*)", "count(v)", "sum(v)", "sum(f)", "avg(d)", "min(g)", "max(v)"];
+    let by_position =
+        ["row_number()", "lag(v)", "lead(g, 2, 'none')", "first_value(v)", "last_value(g)"];
+    let frames = [
+        "rows unbounded preceding",
+        "rows between 2 preceding and 1 following",
+        "rows between 3 preceding and 2 preceding",
+        "rows between 1 following and unbounded following",
+    ];
+    let by_rows = frames.map(|frame| {
+        (
+            format!("partition by g order by k desc {frame}"),
+            [&aggregates[..], &by_position].concat(),
+        )
+    });
+    let by_peers = [
+        "partition by g order by k nulls first, v desc",
+        "order by g range between current row and unbounded following",
+        "partition by k, g",
+    ];
+    let by_peers =
+        by_peers.map(|over| (over.into(), [&aggregates[..], &["rank()", "dense_rank()"]].concat()));
+    let mut models = Vec::new();
+    for (over, calls) in by_rows.into_iter().chain(by_peers) {
+        let mut calls =
+            calls.iter().enumerate().map(|(n, call)| format!("{call} over ({over}) as c{n}"));
+        models.push(world.add_model(&format!("select id, {} from t.c", calls.join(", ")), &[])?);
+    }
+    let failures = follow(&mut world, &mut models, 8, Live::check);
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+    Ok(())
+}
+
 #[test]
 fn queries_without_a_rule_run_in_full() -> Result<()> {
     let mut world = World::new(2)?;
@@ -84,6 +122,7 @@ fn large_changes_in_little_memory() -> Result<()> {
     let queries = [
         "select a.id, b.g from t.a a left join t.b b on a.k = b.v",
         "select k, count(distinct g) as n, max(v) as hi, sum(f) as s from t.a group by k",
+        "select id, sum(v) over (partition by k order by id) as running from t.b",
     ];
     let mut models: Vec<_> = queries.iter().map(|sql| world.add_model(sql, &[])).try_collect()?;
     // Both worlds draw the same rows, and the one with more memory gives the expected results.

@@ -44,10 +44,16 @@ select k, median(v) as m, bool_and(v > 0) as all_positive, bit_or(v) as bits fro
 select upper(g) as name, array_agg(v) as vs, string_agg(g, ',' order by k) as gs from t.c group by 1
 select first_value(v order by k) as first, last_value(g order by k) as last from t.c
 select distinct on (k) k, g, v from t.c order by k, v desc
+select distinct on (f, lower(g)) id, v + 1 as next from t.a
+select distinct on (g) * from t.c order by g desc, ts limit 2
+select g, bool_and(v > 0) as every, bool_or(k = 2) as some from t.c group by g
 select id, row_number() over (partition by k order by v) as n, rank() over (partition by k order by v) as r from t.a
 select g, v, sum(v) over (partition by g order by k) as running, lag(v) over (partition by g order by k) as previous from t.c
 select id, avg(d) over (partition by k % 2 order by v rows between 1 preceding and 1 following) as moving from t.a
 select id, sum(f) over () as total, ntile(3) over (order by v) as part, count(*) over (partition by g) as n from t.a
+select id, sum(opens) over (partition by k order by v) as visit from (select id, k, v, case when v <= lag(v) over (partition by k order by v) + 1 then 0 else 1 end as opens from t.a)
+select n, max(n) over (partition by own) as most from (select count(v) over (partition by g order by k) as n, g as own from t.c)
+select id, lead(g, 2, 'none') over w as g, lag(v, -1, 7) over w as v, lag(v) ignore nulls over (order by id) as known from t.a window w as (partition by k order by ts desc)
 select k, g, v from t.c qualify row_number() over (partition by k order by v desc) = 1
 select * from (select id, k, v, rank() over (partition by g order by v) as r from t.a) where r <= 2
 select v from (select v, dense_rank() over (partition by lower(g) order by v) as r from t.c) where r < 3
@@ -66,3 +72,8 @@ select 1 as one
 select p.k, count(*) as n from v.positive p join t.c c on p.k = c.k group by p.k
 select id, named_struct('g', g, 'when', ts) as detail, map(['v'], [v]) as named, ts - ts as gap from t.a
 select named_struct('g', g, 'when', ts) as detail, map(['v'], [v]) as named, v > 1 as big from t.c
+-- A fresh run joins these in another order than the rules do.
+select a.id, b.g, c.v from t.a, t.b, t.c where a.k = b.id and b.k = c.k and a.v + c.v = b.v and c.g <> 'a'
+select a.id, x.g from t.a join t.b on a.k = b.k join t.c on c.v = b.v and c.k < a.v join t.a x on x.id = c.k where x.g = 'a'
+select a.id, b.v from t.a join t.b on a.k = b.k where b.v in (select v from t.c where g = 'a') and not exists (select 1 from t.c where c.k = a.v and c.v <> b.v)
+select count(*) as n from t.a cross join t.b join t.c on a.g = c.g left join t.b y on y.id = c.k

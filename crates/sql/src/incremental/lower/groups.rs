@@ -35,7 +35,7 @@ impl Lowering<'_> {
                 );
                 let stored_keys = &ties::columns(plan)[..key_count];
                 let keys = [&node.group_expr[..], stored_keys];
-                return Ok(Stored { key, ..self.recompute(plan, &node.input, keys, label)? });
+                return Ok(Stored { key, ..self.recompute(plan, &node.input, keys, None, label)? });
             };
             calls.push(call);
         }

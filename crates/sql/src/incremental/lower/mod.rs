@@ -4,6 +4,7 @@ mod groups;
 mod joins;
 mod partitions;
 mod whole;
+mod windows;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Window functions and top-N.
+//! Steps that recompute partitions, and top-N.
 
 use anyhow::{Result, bail};
 use arrow::compute::SortOptions;
@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
-    Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, SortExpr, Window,
+    Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, SortExpr,
 };
 use datafusion::physical_expr::expressions::{binary, lit};
 
@@ -18,16 +18,8 @@ use crate::incremental::fragment::Fragment;
 use crate::incremental::node::Node;
 use crate::incremental::recompute::Recompute;
 use crate::incremental::top::{Ranking, Top};
+use crate::incremental::window::Stage;
 use crate::ties::{columns, window_call};
-
-/// The expressions by which every call of a window node partitions.
-fn partition_keys(window: &Window) -> Vec<Expr> {
-    let each = window.window_expr.iter().map(|expr| {
-        window_call(expr).map(|call| call.params.partition_by.clone()).unwrap_or_default()
-    });
-    let common = each.reduce(|all, own| all.into_iter().filter(|key| own.contains(key)).collect());
-    common.unwrap_or_default()
-}
 
 /// The highest whole number that a predicate lets a column have.
 fn upper_bound(predicate: &Expr, column: &Expr) -> Option<usize> {
@@ -60,6 +52,7 @@ impl Lowering<'_> {
         top: &LogicalPlan,
         input: &LogicalPlan,
         [input_keys, result_keys]: [&[Expr]; 2],
+        stages: Option<Vec<Stage>>,
         label: String,
     ) -> Result<Stored> {
         let fragment = Fragment::new(self.session, self.state, top, input)?;
@@ -72,22 +65,10 @@ impl Lowering<'_> {
         let (stored, stored_keys) = place_keys(&result, self.keys(result_keys, top.schema())?);
         let to_stored = projector(stored, &result)?;
         let types = types_of(&to_stored.schema);
-        let rule = Recompute { input, input_keys, fragment, to_stored, stored_keys };
+        let rule = Recompute { input, input_keys, fragment, stages, to_stored, stored_keys };
         let stored = self.add_step(Rule::Recompute(rule), vec![types], label)?;
         self.describe_recomputed(top, below, result_keys);
         Stored { key, ..stored }.first(result.fields().len())
-    }
-
-    pub(super) fn window(&mut self, plan: &LogicalPlan, window: &Window) -> Result<Stored> {
-        let keys = partition_keys(window);
-        let mut input = &window.input;
-        while let LogicalPlan::Window(below) = input.as_ref()
-            && partition_keys(below) == keys
-        {
-            input = &below.input;
-        }
-        let label = format!("window over {}: recomputes each touched partition", list(&keys));
-        self.recompute(plan, input, [&keys, &keys], label)
     }
 
     /// The input's columns for its best rows, then their ranks if those are asked for.
