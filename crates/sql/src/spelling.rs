@@ -9,6 +9,8 @@ use datafusion::sql::sqlparser::ast::{
 
 use crate::parse::normalize;
 
+const DECIMAL_DIGITS: usize = 38;
+
 pub(crate) fn respell(statement: &mut ast::Statement) {
     let ControlFlow::Continue(()) = statement.visit(&mut Respeller);
 }
@@ -40,6 +42,24 @@ impl VisitorMut for Respeller {
                     *access = AccessExpr::Subscript(Subscript::Index { index });
                 }
             }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// A number such as `1e300` is a float, since no decimal holds it.
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Infallible> {
+        if let Expr::Value(literal) = expr
+            && let Value::Number(text, _) = &literal.value
+            && let Some((digits, exponent)) = text.split_once(['e', 'E'])
+            && exponent
+                .parse::<i32>()
+                .is_ok_and(|n| n.unsigned_abs() as usize + digits.len() > DECIMAL_DIGITS)
+        {
+            *expr = Expr::TypedString(ast::TypedString {
+                data_type: ast::DataType::DoublePrecision,
+                value: Value::SingleQuotedString(text.clone()).into(),
+                uses_odbc_syntax: false,
+            });
         }
         ControlFlow::Continue(())
     }
