@@ -46,7 +46,7 @@ pub trait Catalog: Send {
 #[derive(Debug, thiserror::Error)]
 pub enum SinkError {
     /// The same step comes again after a back-off.
-    #[error("{0:#}")]
+    #[error(transparent)]
     Retry(#[from] anyhow::Error),
     /// No attempt at this step has changed what the target's readers see, as its rows or columns
     /// do not fit. The step is given up, and the next one leads to the newest version instead.
