@@ -169,8 +169,8 @@ def test_it_recovers_when_its_snapshot_has_expired_been_erased_or_replaced(proje
 
     # Put back in place, the lake has its old id and uses snapshot numbers and row ids again.
     follower = project.start()
-    shutil.rmtree(other.path / "lake")
-    shutil.move(tmp_path / "saved", other.path / "lake")
+    (other.path / "lake").rename(tmp_path / "replaced")
+    (tmp_path / "saved").rename(other.path / "lake")
     fill(other, 4, count=33)
     other.run_once()
     project.wait_for_rows("select count(*) from copy.amounts", [(33,)])

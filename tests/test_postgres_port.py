@@ -103,8 +103,8 @@ def test_values_that_a_driver_writes_into_the_query_keep_their_meaning(server):
 def test_a_column_name_may_repeat_on_every_interface(server):
     for query, names, row in [
         ("select count(*), count(*) from ods.items", ["count(*)"] * 2, (2, 2)),
-        ("select id, id, cast(id as text) from ods.items order by id limit 1", ["id"] * 3, (1, 1, "1")),
-        ("select 1 as a, 2 as a union all select 3, 4 order by a limit 1", ["a", "a"], (1, 2)),
+        ("select id, id, cast(id as text) from ods.items order by 1 limit 1", ["id"] * 3, (1, 1, "1")),
+        ("select 1 as a, 2 as a union all select 3, 4 order by 1 limit 1", ["a", "a"], (1, 2)),
         ("select *, items, 7 as items from (select items from dws.total)", ["items"] * 3, (2, 2, 7)),
         ("select id, id, max(id) as m from ods.items group by 1, 2 order by m", ["id", "id", "m"], (1, 1, 1)),
     ]:
@@ -114,6 +114,9 @@ def test_a_column_name_may_repeat_on_every_interface(server):
         assert server.process.rows(query)[0] == row
         assert server.project.rows(query)[0] == row
         assert server.project.run("sql", query, "--format", "csv").stdout.startswith(",".join(names))
+        assert server.project.run("sql", query).stdout.split()[: len(names)] == names
+    ambiguous = "select id as a, -id as a from ods.items order by a"
+    assert server.process.request("POST", "/v1/sql", json={"query": ambiguous}).status_code == 400
     refused = server.project.run("sql", "create table dws.twice as select 1 as a, 2 as a", status=None)
     assert refused.returncode != 0
 

@@ -115,6 +115,25 @@ def test_a_changed_share_stops_until_its_partitions_are_handed_over(projects, br
         assert ids(writer) == held
 
 
+def test_a_writer_that_began_without_its_handovers_stops_when_it_gets_them(projects, broker):
+    topic, one, two = Topic(broker, partitions=2), projects("one"), projects("two")
+    send(topic, range(10))
+    read(one, topic)
+    one.run_once()
+    send(topic, range(10, 20))
+    read(two, topic, share="2/2")
+    two.run_once()
+    read(one, topic, share="1/2")
+    handovers = handovers_asked_by(one)
+    read(one, topic, share="1/2", handovers=handovers)
+    read(two, topic, share="2/2", handovers=handovers)
+    one.run_once()
+    assert "lost or doubled" in two.run_once(status=1).stderr
+    two.run("resync", "ods.orders", "--yes")
+    two.run_once()
+    assert ids(one, two) == list(range(20))
+
+
 def test_a_resync_takes_up_a_changed_share_and_an_empty_share_waits(project, broker):
     topic = Topic(broker, partitions=2)
     send(topic, range(10))

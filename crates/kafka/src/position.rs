@@ -1,6 +1,6 @@
 //! The stored position, and whether the topic still continues from it.
 
-use lakefeed_project::TopicShare;
+use lakefeed_project::{KafkaSource, TopicShare};
 use lakefeed_sources::SourceError;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,19 @@ impl Position {
         self.topic == topic.name
             && agree(&self.cluster_id, &topic.cluster_id)
             && agree(&self.topic_id, &topic.id)
+    }
+
+    /// [`Self::resume`] under the settings' share and handovers.
+    pub fn continue_with(
+        self,
+        topic: &Topic,
+        extent: &Extent,
+        settings: &KafkaSource,
+    ) -> Result<Self, SourceError> {
+        let position = self.take_share(topic, &settings.handovers)?;
+        let position = position.resume(topic, extent, &settings.accept_gaps)?;
+        position.test_handovers(topic, &settings.handovers)?;
+        Ok(position)
     }
 
     /// Where to go on reading. Every gap is an error unless it is among the `accepted`.

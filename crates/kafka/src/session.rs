@@ -75,9 +75,12 @@ fn first_position(
             let stored = stored.filter(|stored| stored.is_in(topic));
             let kept = stored.and_then(|stored| stored.take_share(topic, handovers).ok());
             let kept = kept.unwrap_or_else(|| Position::new(topic, Offsets::new()));
-            return Ok(Position { offsets: extent.ends.clone(), ..kept });
+            return Ok(Position {
+                offsets: extent.ends.clone(),
+                ..kept.take_over(topic, handovers)
+            });
         }
-        (Some(stored), _) => stored.take_share(topic, handovers)?,
+        (Some(stored), _) => stored,
         (None, KafkaStart::Earliest) => fresh(extent.beginnings.clone()),
         (None, KafkaStart::Latest) => fresh(extent.ends.clone()),
         (None, KafkaStart::At(time)) => {
@@ -88,7 +91,7 @@ fn first_position(
             fresh(extent.ends.iter().map(first).collect())
         }
     };
-    position.resume(topic, extent, &source.settings.accept_gaps)
+    position.continue_with(topic, extent, &source.settings)
 }
 
 impl<'a> Session<'a> {

@@ -37,12 +37,33 @@ fn handed_at(topic: &Topic, partition: i32, handovers: &[String]) -> Option<i64>
 }
 
 impl Position {
-    /// For a first run: a partition that was handed over begins there, whatever `start` says.
+    /// For a first run or a resync: a partition that was handed over begins there.
     pub fn take_over(mut self, topic: &Topic, handovers: &[String]) -> Self {
-        let handed = |partition| Some((partition, handed_at(topic, partition, handovers)?));
-        self.handed.taken = topic.own().filter_map(handed).collect();
-        self.offsets.extend(&self.handed.taken);
+        let unmet = self.unmet(topic, handovers);
+        self.offsets.extend(&unmet);
+        self.handed.taken.extend(unmet);
         self
+    }
+
+    /// The handovers to this share that lie after where it began their partitions.
+    fn unmet(&self, topic: &Topic, handovers: &[String]) -> Offsets {
+        let handed =
+            topic.own().filter_map(|each| Some((each, handed_at(topic, each, handovers)?)));
+        handed.filter(|(each, at)| Some(at) > self.handed.taken.get(each)).collect()
+    }
+
+    /// Fails if the writer began before it had its handovers.
+    pub fn test_handovers(&self, topic: &Topic, handovers: &[String]) -> Result<(), SourceError> {
+        let unmet = self.unmet(topic, handovers).into_iter().find(|(_, at)| *at > 0);
+        let Some((partition, at)) = unmet else { return Ok(()) };
+        Err(SourceError::NeedsPerson {
+            message: format!(
+                "{}[{partition}] is handed to this writer at {at}, but it began reading without \
+                 that entry, so it may have lost or doubled messages",
+                topic.name
+            ),
+            hint: "run `lakefeed resync` on its tables, which reads from there".into(),
+        })
     }
 
     /// Moves to the topic's share. Each partition that leaves or joins must be among `handovers`.
@@ -91,8 +112,8 @@ impl Position {
                 topic.name
             ),
             hint: format!(
-                "to keep the stored rows, {}; to read the topic anew instead, run `lakefeed resync` \
-                 in every writer",
+                "to keep the stored rows, {}; to read the topic anew instead, remove `handovers` \
+                 and run `lakefeed resync` in every writer",
                 steps.join(", and ")
             ),
         })

@@ -66,10 +66,7 @@ impl Definition {
         let topic = cluster.topic()?;
         let extent = extent(&cluster, &topic)?;
         match stored_position(start)? {
-            Some(stored) => {
-                let stored = stored.take_share(&topic, &self.settings.handovers)?;
-                stored.resume(&topic, &extent, &self.settings.accept_gaps).map(drop)
-            }
+            Some(stored) => stored.continue_with(&topic, &extent, &self.settings).map(drop),
             None => Ok(()),
         }
     }

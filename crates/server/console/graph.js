@@ -4,6 +4,8 @@ import { html, svg } from "./dom.js";
 
 const [WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN] = [186, 56, 56, 26, 12];
 const LONGEST_LABEL = 21;
+/** In a wide font a longer label would leave its box, so it is fitted to it. */
+const ROOMY_LABEL = 18;
 
 /** Gives each node a place to the right of all its inputs, and as level with them as there is room. */
 function layOut(nodes) {
@@ -37,13 +39,14 @@ function edge(from, to) {
 
 function box({ x, y, label, detail, tone, href, mark, isOutside }) {
   const shown = label.length > LONGEST_LABEL ? `${label.slice(0, LONGEST_LABEL - 1)}…` : label;
+  const fit = label.length > ROOMY_LABEL && { textLength: WIDTH - 38, lengthAdjust: "spacingAndGlyphs" };
   return svg(
     href ? "a" : "g",
     { class: `node ${tone}`, href, transform: `translate(${x} ${y})`, "aria-label": `${label}: ${detail}` },
     svg("title", {}, label),
     svg("rect", { width: WIDTH, height: HEIGHT, rx: isOutside ? HEIGHT / 2 : 9 }),
     svg("circle", { cx: 19, cy: 21, r: 4.5 }),
-    svg("text", { x: 30, y: 25, class: "name" }, shown),
+    svg("text", { x: 30, y: 25, class: "name", ...fit }, shown),
     svg("text", { x: 30, y: 43 }, detail),
     mark && svg("text", { x: WIDTH - 4, y: HEIGHT + 14, class: "mark" }, mark),
   );

@@ -1,6 +1,6 @@
 //! What a query may do and a model may not: repeat a column's name, and leave a schema out.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 
 use datafusion::execution::SessionState;
@@ -39,7 +39,8 @@ impl Provider {
         let mut statement = parse::statement(sql)?;
         let Some(query) = query_in(&mut statement) else { return Err(failure) };
         number_columns(&mut query.body, &names_in(&query.order_by));
-        self.plan(statement).await
+        let numbered = self.plan(statement).await;
+        numbered.map_err(|error| if error.message.contains(MARK) { failure } else { error })
     }
 }
 
@@ -79,7 +80,7 @@ fn number_columns(body: &mut SetExpr, ordered_by: &HashSet<String>) {
     };
     let has_wildcard = (select.projection.iter())
         .any(|item| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
-    let mut taken = HashSet::new();
+    let mut taken = HashMap::new();
     for (number, item) in select.projection.iter_mut().enumerate() {
         let (expr, name, may_keep) = match &*item {
             SelectItem::ExprWithAlias { expr, alias } => {
@@ -91,7 +92,14 @@ fn number_columns(body: &mut SetExpr, ordered_by: &HashSet<String>) {
             },
             _ => continue,
         };
-        if !(may_keep && taken.insert(name.clone())) {
+        let keeps = match taken.get(&name) {
+            // Ordering by the name of two different columns stays a mistake.
+            Some(first) => first != expr && ordered_by.contains(&name),
+            None => may_keep,
+        };
+        if keeps {
+            taken.insert(name, expr.clone());
+        } else {
             let alias = Ident::with_quote('"', numbered_name(&name, number));
             *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
         }

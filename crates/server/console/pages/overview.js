@@ -36,7 +36,9 @@ export function overviewPage(container, project) {
         "Rejected since start": count(total(figures("dead_letters_total"))),
         "Waiting for a flush": bytes(total(figures("tail_bytes"))),
       }),
-      card("Pipeline", graph([...nodes(tables, sources, lineage, slowest), ...sinkNodes(copies)])),
+      mayRead(project, "system.lineage")
+        ? card("Pipeline", graph([...nodes(tables, sources, lineage, slowest), ...sinkNodes(copies)]))
+        : tablesCard(tables),
       html("div", { class: "halves" }, sources.length > 0 && sourcesCard(sources), hasFigures && stagesCard(stages)),
       copies.length > 0 && sinksCard(copies),
       health.length > 0 && healthCard(health),
@@ -134,6 +136,11 @@ const sinkNodes = (copies) =>
     tone: tone(state),
     isOutside: true,
   }));
+
+function tablesCard(tables) {
+  const rows = tables.map(({ name, state, rows, updated_at }) => [tableLink(name), badge(state), ago(updated_at), rows ? Number(rows) : "–"]);
+  return card("Tables", grid(["Table", "State", "Last change", "Rows"], rows));
+}
 
 function sinksCard(copies) {
   const rows = copies.map(({ name, table_name, target, state, lag_seconds, rows_written }) => [
