@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import pytest
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 
+from hudi_readers import read_with_python
 from servers.kafka import QUIET
 
 Row = dict[str, Any]
@@ -121,4 +122,34 @@ class KafkaTarget:
         return killed(self.broker)
 
 
-TARGETS: dict[str, type[Target]] = {"clickhouse": ClickHouseTarget, "kafka": KafkaTarget}
+class HudiTarget:
+    """The sink's path is a link, which leads nowhere in an outage."""
+
+    def __init__(self, request):
+        self.folder = request.getfixturevalue("tmp_path")
+        (self.folder / "mounted").mkdir()
+        self.link_to("mounted")
+
+    def link_to(self, name):
+        (self.folder / "link").symlink_to(name)
+        (self.folder / "link").replace(self.folder / "hudi")
+
+    def sink(self, tables):
+        own = {"type": "hudi", "path": str(self.folder / "hudi"), "compact_after": 2}
+        return own | {"tables": tables, "every": "50ms"}
+
+    def read(self, table):
+        path = self.folder / "mounted" / table.replace(".", "/")
+        assert (path / ".hoodie/timeline").exists()
+        return read_with_python(path).to_pylist()
+
+    @contextmanager
+    def outage(self):
+        self.link_to("unmounted")
+        try:
+            yield
+        finally:
+            self.link_to("mounted")
+
+
+TARGETS: dict[str, type[Target]] = {"clickhouse": ClickHouseTarget, "kafka": KafkaTarget, "hudi": HudiTarget}

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from harness import REPOSITORY
 from harness.agreement import assert_readers_agree, assert_second_run_changes_no_rows
+from hudi_readers import assert_equals_table, read_with_python, storage_of
 from servers.kafka import Topic
 
 EXAMPLE = REPOSITORY / "examples/lake"
@@ -43,8 +44,13 @@ def test_shuffled_histories_end_at_their_latest_version(project, broker, registr
     assert project.rows("select count(channel) from ods.payments") == [(90,)]
     assert [letter["raw"] for letter in project.report("dead-letters", "list")] == ["not Avro"]
     assert assert_readers_agree(project, "ods.payments") == 690
+    hudi = read_with_python(project.path / "hudi/ods/payments")
+    derived = ["created_at_hour", "customer_id_bucket_16"]
+    assert assert_equals_table(hudi, project, "ods.payments", derived=derived) == 690
     assert payments.mirrored("lakefeed.lake.payments") == payments.ends()
 
     project.run("run", "--once", "--env", "s3")
     assert project.rows(SUMMARY, "--env", "s3", exact=True) == summary(690)
+    hudi = read_with_python(f"{bucket.url}-hudi/ods/shipments", storage_of(bucket))
+    assert hudi.num_rows == project.value("select count(*) from ods.shipments", "--env", "s3") > 0
     assert_second_run_changes_no_rows(project)

@@ -23,3 +23,6 @@ sources:
     key: [payment_id]
     keep: {latest_by: updated_at}
     partition_by: [day(updated_at)]
+
+sinks:
+  hudi: {type: hudi, path: hudi, tables: ["ods.*"]} # partitioned as the tables are

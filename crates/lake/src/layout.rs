@@ -90,7 +90,7 @@ impl Transform {
     }
 
     /// Each row's partition value.
-    pub(crate) fn apply(self, values: &ArrayRef) -> Result<ArrayRef> {
+    pub fn apply(self, values: &ArrayRef) -> Result<ArrayRef> {
         let longs =
             || cast(values, &DataType::Int64).map(|a| a.as_primitive::<Int64Type>().clone());
         let days = || -> Result<Date32Array> {

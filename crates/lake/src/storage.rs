@@ -150,7 +150,7 @@ impl Location {
         }
     }
 
-    pub(crate) fn url_of(&self, path: &str) -> String {
+    pub fn url_of(&self, path: &str) -> String {
         format!("{}/{path}", self.url)
     }
 
@@ -170,7 +170,7 @@ impl Location {
     }
 
     /// The object's bytes, mapped rather than copied where it is a local file.
-    pub(crate) fn try_get(&self, path: &str) -> Result<Option<Bytes>> {
+    pub fn try_get(&self, path: &str) -> Result<Option<Bytes>> {
         let bytes = self.request(path, |store, path| async move {
             let object = store.get(&path).await?;
             match &object.payload {
@@ -185,7 +185,7 @@ impl Location {
         }
     }
 
-    pub(crate) fn get(&self, path: &str) -> Result<Bytes> {
+    pub fn get(&self, path: &str) -> Result<Bytes> {
         self.try_get(path)?.with_context(|| format!("{} is missing", self.url_of(path)))
     }
 
@@ -194,7 +194,7 @@ impl Location {
             .with_context(|| format!("cannot read {}", self.url_of(path)))
     }
 
-    pub(crate) fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
+    pub fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
         self.put_as(path, &bytes, PutMode::Overwrite).map(drop)
     }
 
@@ -239,7 +239,7 @@ impl Location {
         }
     }
 
-    pub(crate) fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
+    pub fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
         self.request(
             folder,
             |store, path| async move { store.list(Some(&path)).try_collect().await },
@@ -247,7 +247,7 @@ impl Location {
         .with_context(|| format!("cannot list {}", self.url_of(folder)))
     }
 
-    pub(crate) fn delete(&self, paths: Vec<Path>) -> Result<()> {
+    pub fn delete(&self, paths: Vec<Path>) -> Result<()> {
         self.request("", |store, _| async move {
             let mut outcomes = store.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
             while let Some(outcome) = outcomes.next().await {

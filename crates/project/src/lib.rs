@@ -21,6 +21,8 @@ mod schema;
 mod secret;
 mod settings;
 mod sink;
+mod sink_catalog;
+mod sink_hudi;
 mod source;
 mod table;
 mod test_file;
@@ -45,6 +47,8 @@ pub use schema::settings_schema;
 pub use secret::Secret;
 pub use settings::{Listen, Settings, Tls, Token, Upkeep};
 pub use sink::*;
+pub use sink_catalog::*;
+pub use sink_hudi::*;
 pub use source::{
     Decoding, EpochUnit, FilesSource, Format, HttpSource, Registry, SourceSettings, StreamTables,
 };

@@ -187,6 +187,7 @@ fn check_format(format: Option<&str>, value: &Value) -> Result<(), String> {
         (Some("sql-type"), Value::String(text)) => parses::<ColumnType>(text),
         (Some("partition"), Value::String(text)) => parses::<PartitionField>(text),
         (Some("topic-share"), Value::String(text)) => parses::<crate::TopicShare>(text),
+        (Some("thrift-url"), Value::String(text)) => parses::<crate::ThriftUrl>(text),
         (Some("time-zone"), Value::String(text)) => chrono_tz::Tz::from_str(text)
             .map(drop)
             .map_err(|_| format!("`{text}` is not a time zone such as UTC or Asia/Shanghai")),

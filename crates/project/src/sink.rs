@@ -2,7 +2,9 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{KafkaConnection, PartitionField, Period, Secret, matches_pattern};
+use crate::{
+    HiveSink, HudiSink, KafkaConnection, PartitionField, Period, RestSink, Secret, matches_pattern,
+};
 
 /// One entry under `sinks:`.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -10,6 +12,9 @@ use crate::{KafkaConnection, PartitionField, Period, Secret, matches_pattern};
 pub enum SinkSettings {
     Clickhouse(Box<ClickhouseSink>),
     Kafka(Box<KafkaSink>),
+    Hudi(Box<HudiSink>),
+    Hive(Box<HiveSink>),
+    IcebergRest(Box<RestSink>),
 }
 
 impl SinkSettings {
@@ -18,6 +23,9 @@ impl SinkSettings {
         match self {
             Self::Clickhouse(_) => "clickhouse",
             Self::Kafka(_) => "kafka",
+            Self::Hudi(_) => "hudi",
+            Self::Hive(_) => "hive",
+            Self::IcebergRest(_) => "iceberg_rest",
         }
     }
 
@@ -26,6 +34,9 @@ impl SinkSettings {
         match self {
             Self::Clickhouse(clickhouse) => clickhouse.tables.patterns(),
             Self::Kafka(kafka) => kafka.tables.patterns(),
+            Self::Hudi(hudi) => hudi.tables.iter().map(String::as_str).collect(),
+            Self::Hive(hive) => hive.tables.patterns(),
+            Self::IcebergRest(rest) => rest.tables.patterns(),
         }
     }
 
@@ -34,13 +45,16 @@ impl SinkSettings {
         match self {
             Self::Clickhouse(clickhouse) => clickhouse.every,
             Self::Kafka(kafka) => kafka.every,
+            Self::Hudi(hudi) => hudi.every,
+            Self::Hive(_) | Self::IcebergRest(_) => one_second(),
         }
     }
 
     /// Whether it lists the lake's Iceberg tables, and takes no rows.
     pub fn is_catalog(&self) -> bool {
         match self {
-            Self::Clickhouse(_) | Self::Kafka(_) => false,
+            Self::Clickhouse(_) | Self::Kafka(_) | Self::Hudi(_) => false,
+            Self::Hive(_) | Self::IcebergRest(_) => true,
         }
     }
 
@@ -48,7 +62,7 @@ impl SinkSettings {
     pub fn destination(&self, table: &str) -> String {
         let details = match self {
             Self::Clickhouse(clickhouse) => clickhouse.destination(table),
-            Self::Kafka(_) => String::new(),
+            Self::Kafka(_) | Self::Hudi(_) | Self::Hive(_) | Self::IcebergRest(_) => String::new(),
         };
         format!("{} {} {details}", self.kind(), self.target(table))
     }
@@ -61,6 +75,9 @@ impl SinkSettings {
                 format!("{database}.{name}")
             }
             Self::Kafka(kafka) => kafka.topic(table),
+            Self::Hudi(hudi) => hudi.target(table),
+            Self::Hive(hive) => hive.tables.target(table),
+            Self::IcebergRest(rest) => rest.tables.target(table),
         }
     }
 

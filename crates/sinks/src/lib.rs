@@ -4,8 +4,11 @@
 //! the target has to a newer one. A [`Catalog`] takes no rows, and is told where each flush put a
 //! table's Iceberg metadata.
 
+mod catalog;
 mod clickhouse;
 mod contract;
+#[cfg(feature = "hudi")]
+mod hudi;
 mod json;
 mod kafka;
 mod step;
@@ -25,6 +28,21 @@ pub fn open(name: &str, project: &Project) -> Result<Outlet> {
         }
         SinkSettings::Kafka(settings) => {
             Outlet::Rows(Box::new(kafka::Kafka::open(project_name, name, settings, &project.root)?))
+        }
+        #[cfg(feature = "hudi")]
+        SinkSettings::Hudi(settings) => {
+            Outlet::Rows(Box::new(hudi::Hudi::open(settings, &project.root)?))
+        }
+        #[cfg(not(feature = "hudi"))]
+        SinkSettings::Hudi(_) => anyhow::bail!(
+            "this build of Lakefeed has no Hudi sink\n\
+             hint: build it with `cargo build --release --package lakefeed --features hudi`"
+        ),
+        SinkSettings::Hive(settings) => {
+            Outlet::Catalog(Box::new(catalog::HiveMetastore((**settings).clone())))
+        }
+        SinkSettings::IcebergRest(settings) => {
+            Outlet::Catalog(Box::new(catalog::RestCatalog::new((**settings).clone())?))
         }
     })
 }

@@ -45,7 +45,8 @@ pub(super) fn document(table: &Table, published: &Published) -> Value {
         "last-partition-id": FIRST_PARTITION_FIELD_ID + shape.partitions.len() - 1,
         "default-sort-order-id": 0,
         "sort-orders": [{"order-id": 0, "fields": []}],
-        "properties": {"write.parquet.compression-codec": "zstd"},
+        // Without `gc.enabled`, other engines would purge or expire the lake's files on request.
+        "properties": {"write.parquet.compression-codec": "zstd", "gc.enabled": "false"},
         "current-snapshot-id": published.snapshot,
         "refs": {"main": {"snapshot-id": published.snapshot, "type": "branch"}},
         "snapshots": [snapshot],
