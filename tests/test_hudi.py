@@ -15,7 +15,7 @@ from harness.changes import delete, insert, update
 from hudi_readers import assert_equals_table, read_with_python, read_with_spark, storage_of, timeline
 
 COLUMNS = {"id": "bigint", "shop": "varchar", "amount": "decimal(12,2)", "sold_at": "timestamp"}
-SHOPS = ["north", "south/east", "západ 西", None, "a=b %2F+", "__HIVE_DEFAULT_PARTITION__", " 007", ".."]
+SHOPS = ["north", "south/east", "západ 西", None, "a=b %2F+", "__x#?[", " 007", ".."]
 FILE_NUMBERS = itertools.count()
 
 
@@ -101,7 +101,7 @@ def test_a_rewrite_follows_changes_that_hudi_cannot_make_in_place(project, read)
 def test_empty_text_in_a_partition_column_stays_apart_from_null(project, read):
     path = use(project, partition_by=["shop"])
     load(project, [insert(id=1, shop="north"), insert(id=2, shop=None)])
-    for id, shop in [(3, ""), (4, "south")]:
+    for id, shop in [(3, ""), (4, "__HIVE_DEFAULT_PARTITION__")]:
         load(project, [insert(id=id, shop=shop)])
         assert assert_equals_table(read(path), project, "ods.sales", derived=["shop_identity"]) == id
     assert timeline(path) == ["replacecommit", "deltacommit"]

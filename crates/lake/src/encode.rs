@@ -4,12 +4,12 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
 use bytes::Bytes;
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{
     ArrowColumnChunk, ArrowRowGroupWriterFactory, ArrowWriterOptions, compute_leaves,
 };
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -48,7 +48,14 @@ impl Encoder {
         sample: &[RecordBatch],
         hints: &Hints,
     ) -> Result<Self> {
+        // Iceberg's Java readers fail on an unsigned column, even on the row id, which they hide.
+        let signed = schema.fields().iter().map(|field| match field.data_type() {
+            DataType::UInt64 => field.as_ref().clone().with_data_type(DataType::Int64),
+            _ => field.as_ref().clone(),
+        });
+        let signed = Schema::new(signed.collect::<Vec<_>>());
         let options = ArrowWriterOptions::new()
+            .with_parquet_schema(ArrowSchemaConverter::new().convert(&signed)?)
             .with_properties(properties(&schema, sample, hints)?)
             .with_skip_arrow_metadata(true);
         let (file, factory) =

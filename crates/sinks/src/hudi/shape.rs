@@ -1,6 +1,5 @@
 //! A table's rows as Hudi has them: with a record key, a partition path and Hudi's own columns.
 
-use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -30,6 +29,7 @@ const META_COLUMNS: [&str; 5] = [
 pub(super) const KEY_COLUMN: usize = 2;
 pub(super) const FILE_NAME_COLUMN: usize = 4;
 const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
+const ESCAPED_IN_PATHS: &str = r##""#%'*/:=?\{[]^"##;
 
 pub(super) struct Shape {
     /// The table's columns, and then one for each partition field that is not a column as it is.
@@ -129,13 +129,10 @@ impl Shape {
         join_columns(data, &self.key, ',', label, |value, key| match value {
             None => key.write_str("__null__"),
             Some("") => key.write_str("__empty__"),
-            Some(value) => {
-                let mut rest = Cow::Borrowed(value);
-                if value.contains(['%', ',']) {
-                    rest = value.replace('%', "%25").replace(',', "%2C").into();
-                }
-                write_unreserved(key, &rest, |key, rest| key.write_str(rest))
+            Some(value) if value.contains(['%', ',']) || value.starts_with("__") => {
+                key.write_str(&value.replace('%', "%25").replace(',', "%2C").replace('_', "%5F"))
             }
+            Some(value) => key.write_str(value),
         })
     }
 
@@ -143,9 +140,8 @@ impl Shape {
     pub(super) fn partition_paths(&self, data: &RecordBatch) -> Result<StringArray> {
         let columns: Vec<_> = self.partitions.iter().map(|field| field.column).collect();
         let label = |name: &str| format!("{name}=");
-        join_columns(data, &columns, '/', label, |value, path| match value {
-            None => path.write_str(NULL_PARTITION),
-            Some(value) => write_unreserved(path, value, write_path_segment),
+        join_columns(data, &columns, '/', label, |value, path| {
+            write_path_segment(value.unwrap_or(NULL_PARTITION), path)
         })
     }
 }
@@ -166,36 +162,28 @@ fn survives_in_paths(step: &Step, column: usize, held: Option<&Summary>) -> Resu
         None => table.ids().clone(),
     };
     for rows in table.read(&unseen, &[column]) {
-        if rows?.column(0).as_string::<i32>().iter().any(|text| text == Some("")) {
+        if rows?.column(0).as_string::<i32>().iter().flatten().any(passes_for_null) {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-/// Spark reads each escape as a character and not as a byte, so only ASCII may be escaped.
-fn write_path_segment(path: &mut StringBuilder, text: &str) -> std::fmt::Result {
+/// Exactly as Hudi escapes it: to skip partitions, Spark spells out the path of a value.
+fn write_path_segment(text: &str, path: &mut StringBuilder) -> std::fmt::Result {
     for character in text.chars() {
-        if !character.is_ascii() || character.is_alphanumeric() || "-_.".contains(character) {
-            path.write_char(character)?;
-        } else {
+        if character.is_ascii_control() || ESCAPED_IN_PATHS.contains(character) {
             write!(path, "%{:02X}", u32::from(character))?;
+        } else {
+            path.write_char(character)?;
         }
     }
     Ok(())
 }
 
-/// Keeps text apart from the markers of NULL and of empty text, which start with two underscores.
-fn write_unreserved(
-    into: &mut StringBuilder,
-    text: &str,
-    write: impl Fn(&mut StringBuilder, &str) -> std::fmt::Result,
-) -> std::fmt::Result {
-    if text.starts_with("__") {
-        into.write_str("%5F")?;
-        return write(into, &text[1..]);
-    }
-    write(into, text)
+/// Whether a path would make NULL of it.
+fn passes_for_null(text: &str) -> bool {
+    text.is_empty() || text == NULL_PARTITION
 }
 
 /// For each row, the labels and values of these columns in one text.
@@ -274,8 +262,8 @@ fn partition_values(transform: Transform, source: &ArrayRef) -> Result<ArrayRef>
             Ok(cast(&values, &DataType::Utf8)?)
         }
         (_, DataType::Utf8) => {
-            let is_empty = BooleanArray::from_unary(values.as_string::<i32>(), str::is_empty);
-            Ok(nullif(&values, &is_empty)?)
+            let is_null = BooleanArray::from_unary(values.as_string::<i32>(), passes_for_null);
+            Ok(nullif(&values, &is_null)?)
         }
         _ => Ok(values.clone()),
     }
