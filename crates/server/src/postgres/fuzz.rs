@@ -70,3 +70,10 @@ fn fuzz_postgres_port() {
         Ok(())
     });
 }
+
+#[test]
+fn an_array_that_claims_billions_of_items_takes_no_memory() {
+    let array = b"\0\0\0\x01\0\0\0\0\0\0\0\x19\x7f\xff\xff\xff\0\0\0\x01";
+    let error = Parameter::decode(1009, true, Some(array)).err().unwrap();
+    assert!(error.to_string().contains("fewer items than it claims"));
+}

@@ -1,6 +1,6 @@
 //! The values bound to `$1`, `$2`... They travel beside the query and never enter its text.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use arrow::datatypes::DataType;
 use arrow::temporal_conversions::{date32_to_datetime, time64us_to_time, timestamp_us_to_datetime};
 use bytes::Buf;
@@ -30,6 +30,9 @@ impl Parameter {
         let values: Vec<_> = match bytes {
             None => Vec::new(),
             Some(bytes) if binary => {
+                // The library reserves room for as many items as the header claims.
+                let claimed = bytes.get(12..16).map_or(0, |mut length| length.get_u32());
+                ensure!(claimed as usize <= bytes.len(), "an array has fewer items than it claims");
                 let items = Vec::<Option<&[u8]>>::from_sql(&kind, bytes).map_err(|e| anyhow!(e))?;
                 items.into_iter().map(|item| scalar(element, true, item)).collect::<Result<_>>()?
             }
