@@ -4,7 +4,6 @@ Commands are timed from start to exit. There is no peer.
 """
 
 import os
-import resource
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 import psycopg
 
 from common import parser
+from common.measure import children_cpu_seconds
 from harness import Project, free_port
 
 HEADER = "id,kind,amount\n"
@@ -64,14 +64,8 @@ SHAPES: dict[str, tuple[Callable[[Project, int], None], int]] = {
 
 
 def cpu_seconds(pid: int) -> float:
-    return (
-        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
-
-
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def measure(project: Project, runs: int, clock: Callable[[], float]) -> dict[str, str]:
@@ -102,6 +96,7 @@ def measure(project: Project, runs: int, clock: Callable[[], float]) -> dict[str
     project.settings(listen={"http": f"127.0.0.1:{free_port()}", "postgres": f"127.0.0.1:{port}"})
     process = project.start()
     timed("`sql`, through a running process", partial(project.run, "sql", QUERY))
+    clock = time.perf_counter
     timed("A query over HTTP", partial(process.rows, QUERY))
     timed("`/metrics`", lambda: process.request("GET", "/metrics").raise_for_status())
     with psycopg.connect(host="127.0.0.1", port=port, user="lakefeed", password=process.token) as connection:
@@ -121,7 +116,7 @@ def idle_shares(projects: list[Project]) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    arguments.add_argument("--cpu", action="store_true", help="give the commands' CPU time instead")
+    arguments.add_argument("--cpu", action="store_true", help="time the commands by the CPU that they use")
     options = arguments.parse_args()
     clock = children_cpu_seconds if options.cpu else time.perf_counter
     projects, columns = [], {}

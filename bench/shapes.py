@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from common import Result, compare, in_fresh_process, parser, peak_memory, run_measured
+from common.measure import children_cpu_seconds
 from harness import Project, cached
 from harness.readers import duckdb_connection
 
@@ -73,31 +74,35 @@ def answer(table: str) -> object:
         return db.sql(f"select count(*), sum(id), sum(hash(id::bigint)) from {table}").fetchall()
 
 
-def lakefeed(files: str, folder: Path) -> Result:
+def lakefeed(files: str, by_cpu: bool, folder: Path) -> Result:
     project = Project(folder / "project")
     project.settings(sources={"t": {"type": "files", "path": files}})
+    before = children_cpu_seconds()
     run = run_measured(project.command("run", "--once"), project.env)
-    return Result(run.seconds, run.peak_bytes, answer(f"iceberg_scan('{project.table_path('ods.t')}')"))
+    seconds = children_cpu_seconds() - before if by_cpu else run.seconds
+    return Result(seconds, run.peak_bytes, answer(f"iceberg_scan('{project.table_path('ods.t')}')"))
 
 
-def duckdb_job(files: str, target: Path) -> tuple[float, int]:
+def duckdb_job(files: str, by_cpu: bool, target: Path) -> tuple[float, int]:
     db = duckdb_connection()
     db.execute("set preserve_insertion_order = false")
     # By default it takes an object of 200 keys for a map.
     source = f"read_json('{files}', map_inference_threshold = -1)" if ".json" in files else f"'{files}'"
-    started = time.perf_counter()
+    clock = time.process_time if by_cpu else time.perf_counter
+    started = clock()
     db.execute(f"copy (from {source}) to '{target}' (compression zstd, compression_level 1)")
-    return time.perf_counter() - started, peak_memory()
+    return clock() - started, peak_memory()
 
 
-def duckdb(files: str, folder: Path) -> Result:
-    seconds, peak_bytes = in_fresh_process(duckdb_job, files, folder / "t.parquet")
+def duckdb(files: str, by_cpu: bool, folder: Path) -> Result:
+    seconds, peak_bytes = in_fresh_process(duckdb_job, files, by_cpu, folder / "t.parquet")
     return Result(seconds, peak_bytes, answer(f"'{folder}/t.parquet'"))
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    arguments.add_argument("--cpu", action="store_true", help="compare CPU time instead")
     options = arguments.parse_args()
     for shape in options.shapes:
         rows, _, name, _ = SHAPES[shape]
@@ -105,7 +110,8 @@ def main() -> None:
         data = cached(f"bench-shapes-{shape}-{rows}", partial(generate, shape, rows))
         files = f"{data}/*{name.removeprefix('a')}"
         print(f"\n{shape}")
-        compare({"lakefeed": partial(lakefeed, files), "duckdb": partial(duckdb, files)}, options, rows)
+        systems = {"lakefeed": lakefeed, "duckdb": duckdb}
+        compare({name: partial(run, files, options.cpu) for name, run in systems.items()}, options, rows)
 
 
 if __name__ == "__main__":

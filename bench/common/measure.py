@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import re
+import resource
 import subprocess
 import tempfile
 import threading
@@ -64,3 +65,9 @@ def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     """Calls a module-level function in a new interpreter, so that `peak_memory()` there is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def children_cpu_seconds() -> float:
+    """A clock that counts the CPU time of the processes that this one has waited for."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
