@@ -7,6 +7,7 @@ the writer share those cores. `alone` is a process without `cluster`, pinned to 
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -87,6 +88,7 @@ def main() -> None:
                 shutil.copytree(lake, Path(folder) / "p/lake")
                 os.sync()
                 seconds, answers = measure(Path(folder) / "p", cores[:count], has_cluster)
+            print(f"{setup}: {seconds}", file=sys.stderr)
             expected = expected or answers
             assert answers == expected, f"{setup} disagrees"
             for work, took in seconds.items() if run >= 0 else []:
