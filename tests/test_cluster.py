@@ -224,8 +224,10 @@ def assert_is_cleaned_up(shop, orphan):
 
 
 def test_a_query_outlasts_an_executor(shop):
-    rows, _ = kill_an_executor_during(shop, "GET", lambda: shop.writer.rows(REVENUE))
-    assert Counter(rows) == Counter(shop.local.rows(REVENUE))
+    # Neither side of the union waits for the other, so each executor gets a task.
+    query = f"{REVENUE} union all {REVENUE}"
+    rows, _ = kill_an_executor_during(shop, "GET", lambda: shop.writer.rows(query))
+    assert Counter(rows) == Counter(shop.local.rows(query))
 
 
 def test_a_rebuild_outlasts_an_executor(shop):
