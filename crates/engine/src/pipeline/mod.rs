@@ -5,7 +5,6 @@ mod control;
 mod flush;
 mod supervise;
 mod tick;
-mod warm;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

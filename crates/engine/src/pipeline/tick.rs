@@ -10,7 +10,6 @@ use lakefeed_lake::Commit;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use super::warm::warm_memory;
 use super::{Pipeline, Supervised};
 use crate::stored::{DEFINITIONS, LOADED, RESYNCS};
 use crate::upkeep::keep_erased_out;
@@ -54,8 +53,6 @@ impl Pipeline {
         let modelled = Instant::now();
 
         commit.note = self.note(&commit, &prepared);
-        let added_bytes = commit.drafts.iter().map(|draft| draft.pending_bytes()).sum();
-        warm_memory(added_bytes, self.context.tail_bytes());
         let head = self.writer.commit(commit)?;
         self.live.publish(head.clone());
 
