@@ -105,7 +105,7 @@ impl Position {
             }
         }
         if losses.is_empty() {
-            Ok(Self::new(topic, self.offsets))
+            Ok(Self { handed: self.handed, ..Self::new(topic, self.offsets) })
         } else {
             Err(gap(losses.join("; "), &tokens))
         }
